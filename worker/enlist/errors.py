@@ -1,0 +1,77 @@
+"""Enlist's errors, divided by who is at fault: the input, the job or a server."""
+
+import difflib
+from collections.abc import Iterable
+from datetime import timedelta
+
+
+class EnlistError(Exception):
+    """Its text names the cause and the cure, so it is shown without a traceback."""
+
+    exit_code = 1
+
+
+class InputError(EnlistError):
+    """A setting, an argument or a file is wrong."""
+
+    exit_code = 2
+
+
+class PackageError(InputError):
+    """Every mistake found in package files, each with its file and line."""
+
+    def __init__(self, mistakes: list[str]) -> None:
+        super().__init__("\n".join(mistakes))
+        self.mistakes = mistakes
+
+
+class Unreachable(EnlistError):
+    """A server cannot be reached, or did not answer in time."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, connection: str | None = None) -> None:
+        super().__init__(message)
+        self.connection = connection
+
+
+class JobFailed(EnlistError):
+    """The job became a dead letter, was cancelled, or failed under `enlist.run`."""
+
+
+class TaskError(EnlistError):
+    """A task cannot do its work. The attempt fails, and the package's retry policy applies."""
+
+
+class Reject(EnlistError):
+    """Raise this in a task to make the job a dead letter at once."""
+
+    reason = "rejected"
+
+
+class Retry(EnlistError):
+    """Raise this in a task to fail the attempt and choose the delay before the next."""
+
+    def __init__(
+        self, why: str = "the task asked for a retry", *, after: float | str | timedelta
+    ) -> None:
+        super().__init__(why)
+        self.after = after
+
+
+class Hopeless(Reject):
+    """No retry can help this job; `reason` is what its dead letter is filed under."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Unknown(EnlistError):
+    """The job names a package or a parameter that this worker lacks, and a newer one may have."""
+
+
+def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that offers the nearest known name, or else `otherwise`."""
+    nearest = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
+    return f'Did you mean "{nearest[0]}"?' if nearest else otherwise
