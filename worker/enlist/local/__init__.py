@@ -1,0 +1,1 @@
+"""Private PostgreSQL and RabbitMQ servers, and what runs on them."""
