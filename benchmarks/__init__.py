@@ -1,0 +1,1 @@
+"""Enlist beside its peers, on private servers. Each benchmark prints one table."""

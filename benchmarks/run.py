@@ -1,0 +1,150 @@
+"""One contender's run: a fresh database and virtual host, its processes, and the audit."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import aio_pika
+import psycopg
+
+from benchmarks import workload
+from benchmarks.contenders import Contender
+from enlist.errors import EnlistError
+from enlist.local.process import Process
+from enlist.local.servers import Servers
+
+NAME = "benchmark"
+ROOT = Path(__file__).parent.parent
+STALL = 60  # seconds without a commit after which a run has failed
+
+COMMIT_TIMES = """
+    SELECT extract(epoch FROM pg_xact_commit_timestamp(xmin))::float8 FROM ledger ORDER BY order_id
+"""
+EFFECTS = f"""
+    SELECT (SELECT count(*) FROM orders), (SELECT sum({workload.ON_HAND} - on_hand) FROM stock),
+           count(*), count(DISTINCT order_id)
+    FROM ledger
+"""
+
+
+class Run:
+    def __init__(self, servers: Servers, contender: Contender, db: psycopg.Connection) -> None:
+        self.servers, self.contender, self._db = servers, contender, db
+        self.database_url = servers.postgres.url_for(NAME)
+        self._broker_url = servers.rabbitmq.url + NAME
+        self._log = servers.rabbitmq.folder.parent / "workers.log"
+        self._log.write_text("")
+        self._environment = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("ENLIST_")},
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": str(ROOT),
+            "ENLIST_BROKER_URL": self._broker_url,
+            "ENLIST_DATABASE_URL": self.database_url,
+            "ENLIST_DEFINITIONS": str(ROOT / "benchmarks" / "definitions"),
+            "ENLIST_QUEUE": workload.QUEUE,
+            **contender.environment,
+        }
+
+    def execute(self, *command: str, **variables: str) -> str:
+        environment = self._environment | variables
+        done = subprocess.run(
+            command, env=environment, cwd=self._log.parent, capture_output=True, text=True
+        )
+        self.require(done.returncode == 0, f"{' '.join(command)} failed:\n{done.stderr}")
+        return done.stdout
+
+    def submit(self, count: int, rate: int = 0) -> list[float]:
+        """The times that `benchmarks.produce` reports."""
+        arguments = [self.contender.app, str(count), str(rate)]
+        times: list[float] = json.loads(
+            self.execute(sys.executable, "-m", "benchmarks.produce", *arguments)
+        )
+        queues = self.servers.rabbitmq.ctl("list_queues", "-p", NAME, "name", "type")
+        self.require(f"{workload.QUEUE}\tquorum" in queues.splitlines(), "not a quorum queue")
+        return times
+
+    def queue(self) -> tuple[int, int]:
+        """How many messages wait, and how many consumers there are."""
+
+        async def look() -> tuple[int, int]:
+            async with await aio_pika.connect(self._broker_url) as broker:
+                found = await (await broker.channel()).get_queue(workload.QUEUE)
+                state = found.declaration_result
+                return state.message_count or 0, state.consumer_count or 0
+
+        try:
+            return asyncio.run(look())
+        except aio_pika.exceptions.ChannelNotFoundEntity:
+            return 0, 0
+
+    @contextmanager
+    def workers(self, count: int) -> Iterator[list[Process]]:
+        """Entered once all of them consume."""
+        command = self.contender.worker.format(app=self.contender.app).split()
+        with ExitStack() as stack:
+            started = []
+            for _ in range(count):
+                worker = Process(command, self._log, env=self._environment, cwd=self._log.parent)
+                stack.callback(worker.end)
+                started.append(worker)
+            started[0].wait_until(lambda: self.queue()[1] >= count)
+            yield started
+            self.require(self.queue()[1] >= count, "a worker stopped consuming")
+
+    def wait_for(self, count: int) -> None:
+        done, progressed = 0, time.monotonic()
+        while done < count:
+            time.sleep(0.25)
+            [(now,)] = self._db.execute("SELECT count(*) FROM ledger")
+            if now > done:
+                done, progressed = now, time.monotonic()
+            self.require(time.monotonic() - progressed < STALL, f"stalled at {done} of {count}")
+
+    def commit_times(self, count: int) -> list[float]:
+        """When PostgreSQL committed each job, by order id. Fails unless each took effect once."""
+        [effects] = self._db.execute(EFFECTS)
+        self.require(set(effects) == {count}, f"{count} jobs left these counts: {effects}")
+        return [committed for (committed,) in self._db.execute(COMMIT_TIMES)]
+
+    def rate(self, count: int, since: float = 0) -> float:
+        """Commits a second, after the warm-up and after the time `since`."""
+        times = sorted(self.commit_times(count))[workload.warm_up(count) :]
+        times = [each for each in times if each >= since]
+        self.require(len(times) > count / 4, "most jobs ran during start-up. Raise --jobs.")
+        return (len(times) - 1) / (times[-1] - times[0])
+
+    def drain(self, count: int, workers: int) -> float:
+        """The rate at which workers, once all have started, clear a backlog."""
+        self.submit(count)
+        with self.workers(workers):
+            since = time.time()
+            self.wait_for(count)
+        return self.rate(count, since)
+
+    def require(self, holds: bool, otherwise: str) -> None:
+        if not holds:
+            log = self._log.read_text(errors="replace")[-3000:]
+            raise EnlistError(f"{self.contender.title}: {otherwise}\n{log}")
+
+
+@contextmanager
+def fresh_run(servers: Servers, contender: Contender) -> Iterator[Run]:
+    servers.rabbitmq.ctl("add_vhost", NAME, "--default-queue-type", "quorum")
+    servers.rabbitmq.ctl("set_permissions", "-p", NAME, "enlist", ".*", ".*", ".*")
+    with psycopg.connect(servers.postgres.url, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {NAME}")
+        with psycopg.connect(servers.postgres.url_for(NAME), autocommit=True) as db:
+            db.execute(workload.SCHEMA)
+            run = Run(servers, contender, db)
+            if contender.set_up:
+                run.execute(*contender.set_up.split())
+            db.execute("CHECKPOINT")  # so that no run pays for the writes of the one before
+            yield run
+        admin.execute(f"DROP DATABASE {NAME} WITH (FORCE)")
+    servers.rabbitmq.ctl("delete_vhost", NAME)
