@@ -30,9 +30,29 @@ class Unreachable(EnlistError):
 
     exit_code = 3
 
-    def __init__(self, message: str, connection: str | None = None) -> None:
+
+class Interrupted(EnlistError):
+    """The run cannot go on, through no fault of the job's tasks: no edge or handler sees this."""
+
+
+class Outage(Interrupted, Unreachable):
+    """The database behind `connection` is unreachable."""
+
+    def __init__(self, message: str, connection: str) -> None:
         super().__init__(message)
         self.connection = connection
+
+
+class Lost(Interrupted, Unreachable):
+    """A connection broke, perhaps during a commit. A fresh one may work."""
+
+
+class Busy(Interrupted):
+    """Another copy of the job is running, or another job of its exclusive package."""
+
+
+class Conflict(Interrupted):
+    """A serialization failure or a deadlock: the transaction may succeed if it is run again."""
 
 
 class JobFailed(EnlistError):

@@ -1,0 +1,69 @@
+"""Connecting to RabbitMQ."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import aio_pika
+import anyio
+from aio_pika.abc import AbstractConnection
+from aiormq.exceptions import AMQPError, ChannelInvalidStateError
+from yarl import URL
+
+from enlist.errors import Unreachable
+from enlist.settings import address, broker_urls, presentable
+
+CONNECT_SECONDS = 10
+HEARTBEAT_SECONDS = 10
+
+# What the drivers raise when a connection or a channel has gone.
+GONE = (AMQPError, ChannelInvalidStateError, OSError)
+
+# Enlist reports each of the drivers' failures itself, once and with its cure.
+for name in ("aiormq", "aio_pika"):
+    logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def unreachable(urls: str, why: object) -> Unreachable:
+    where = " or ".join(map(address, broker_urls(urls)))
+    return Unreachable(
+        f"Cannot reach RabbitMQ at {where}: {presentable(str(why)) or 'it did not answer in time'}"
+    )
+
+
+@asynccontextmanager
+async def reaching(urls: str, timeout: float) -> AsyncIterator[None]:
+    """Bound a conversation with the broker, and turn its failure into `Unreachable`."""
+    try:
+        async with asyncio.timeout(timeout):
+            yield
+    except GONE as error:
+        raise unreachable(urls, error) from error
+    except asyncio.CancelledError:
+        # aiormq fails the calls on a closed connection with a cancellation that is not ours.
+        task = asyncio.current_task()
+        if task is None or task.cancelling():
+            raise
+        raise unreachable(urls, "the connection was closed") from None
+
+
+async def connect(urls: str, purpose: str) -> AbstractConnection:
+    """Connect to the first node that answers. The connection does not mend itself."""
+    for text in broker_urls(urls):
+        url = URL(text)
+        options = {"heartbeat": str(HEARTBEAT_SECONDS), "name": f"enlist {purpose}", **url.query}
+        try:
+            async with reaching(text, CONNECT_SECONDS):
+                return await aio_pika.connect(url.with_query(options))
+        except Unreachable as error:
+            why = error.__cause__ or "the connection was closed"
+    raise unreachable(urls, why)
+
+
+async def close(connection: AbstractConnection) -> None:
+    """Never waits long: a blocked or silent broker does not answer a goodbye."""
+    closing = asyncio.ensure_future(connection.close())
+    closing.add_done_callback(lambda task: task.cancelled() or task.exception())
+    with anyio.CancelScope(shield=True), suppress(*GONE):
+        await asyncio.wait([closing], timeout=2)

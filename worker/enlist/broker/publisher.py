@@ -1,0 +1,163 @@
+"""Publishing that reports success only for what the broker has stored."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from aio_pika.abc import AbstractConnection
+from aiormq.abc import AbstractChannel
+from aiormq.exceptions import AMQPChannelError, DeliveryError, PublishError
+from pamqp.commands import Basic
+
+from enlist.broker import topology
+from enlist.broker.connection import close, connect, reaching, unreachable
+from enlist.errors import EnlistError, Unreachable
+from enlist.job import Message
+from enlist.settings import presentable
+
+T = TypeVar("T")
+
+
+class Refused(EnlistError):
+    """The broker is there, and will not take this message."""
+
+    exit_code = 3
+
+
+class Publisher:
+    """Has a connection of its own, since a memory alarm blocks any connection that publishes."""
+
+    def __init__(self, urls: str, timeout: float, purpose: str = "publisher") -> None:
+        self._urls, self._timeout, self._purpose = urls, timeout, purpose
+        self._connection: AbstractConnection | None = None
+        self._channel: AbstractChannel | None = None
+        self._opening = asyncio.Lock()
+        self._declared: set[tuple[str, float | None]] = set()
+        self._in_flight: dict[str, asyncio.Event] = {}
+
+    async def _open(self) -> tuple[AbstractConnection, AbstractChannel]:
+        async with self._opening:
+            transport = self._connection and self._connection.transport
+            if not self._connection or not transport or transport.connection.is_closed:
+                self._channel, self._declared = None, set()
+                self._connection = await connect(self._urls, self._purpose)
+            connection = self._connection
+            if not self._channel or self._channel.is_closed:
+                assert connection.transport
+                self._channel = await connection.transport.connection.channel()
+            return connection, self._channel
+
+    async def _bounded(
+        self, talk: Callable[[AbstractConnection, AbstractChannel], Awaitable[T]]
+    ) -> T:
+        connection = None
+        try:
+            async with reaching(self._urls, self._timeout):
+                connection, channel = await self._open()
+                return await talk(connection, channel)
+        except Unreachable as error:
+            if connection in (None, self._connection):
+                await self.close()
+            if isinstance(error.__cause__, TimeoutError):
+                why = f"no confirmation in {self._timeout:g}s; it may be short of memory or disk"
+                raise unreachable(self._urls, why) from None
+            raise
+
+    async def ask(self, question: Callable[[AbstractConnection], Awaitable[T]]) -> T:
+        """Run one of the functions of `topology`."""
+        return await self._bounded(lambda connection, _: question(connection))
+
+    async def declare(self, queue: str, delay: float | None = None) -> None:
+        """Declare a job queue or, with `delay`, one of its retry queues."""
+        if (queue, delay) not in self._declared:
+            if delay is None:
+                await self.ask(lambda connection: topology.declare_queue(connection, queue))
+            else:
+                await self.ask(lambda c: topology.declare_retry_queue(c, queue, delay))
+            self._declared.add((queue, delay))
+
+    async def send_jobs(
+        self, messages: list[Message], queue: str, delay: float | None = None
+    ) -> None:
+        """Store every message in the queue, or in its retry queue for `delay`, or raise."""
+        for message in messages:
+            message.routing_key = queue if delay is None else topology.retry_queue(queue, delay)
+        for _ in range(2):  # the queue may have been deleted since it was declared
+            await self.declare(queue, delay)
+            refusals = await self.publish(messages)
+            messages = [m for m, refusal in zip(messages, refusals, strict=True) if refusal]
+            if not messages:
+                return
+        raise next(refusal for refusal in refusals if refusal)
+
+    async def publish(self, messages: Sequence[Message]) -> list[Refused | None]:
+        """Each message's fate: None if stored. Raises `Unreachable` if a fate is unknown."""
+        fates: dict[int, Refused | None] = {}
+        while len(fates) < len(messages):
+            # The driver matches returns by message id, so equal ids must not be in flight together.
+            left = [n for n in range(len(messages)) if n not in fates]
+            wave = {messages[n].id: n for n in left if messages[n].id not in self._in_flight}
+            if not wave:
+                await self._in_flight[messages[left[0]].id].wait()
+                continue
+            landed = asyncio.Event()
+            self._in_flight.update(dict.fromkeys(wave, landed))
+            try:
+                found = await self._wave([messages[n] for n in wave.values()])
+                fates.update(zip(wave.values(), found, strict=True))
+            finally:
+                for message_id in wave:
+                    del self._in_flight[message_id]
+                landed.set()
+        return [fates[n] for n in range(len(messages))]
+
+    async def _wave(self, messages: list[Message]) -> list[Refused | None]:
+        fates = await self._bounded(lambda _, channel: self._send(channel, messages))
+        if fates is not None and not isinstance(fates, Refused):
+            return fates
+        # One message closed the channel, and only sending each alone can tell which.
+        if len(messages) == 1:
+            return [fates]
+        return [(await self._wave([message]))[0] for message in messages]
+
+    async def _send(
+        self, channel: AbstractChannel, messages: list[Message]
+    ) -> list[Refused | None] | Refused:
+        answers = await asyncio.gather(
+            *(
+                channel.basic_publish(
+                    message.body,
+                    exchange=message.exchange,
+                    routing_key=message.routing_key,
+                    properties=Basic.Properties(
+                        content_type="application/json",
+                        headers=message.headers,
+                        delivery_mode=2,
+                        message_id=message.id,
+                    ),
+                    mandatory=True,
+                    wait=False,
+                )
+                for message in messages
+            ),
+            return_exceptions=True,
+        )
+        if closed := next((a for a in answers if isinstance(a, AMQPChannelError)), None):
+            return Refused(f"RabbitMQ refused the message: {presentable(str(closed))}")
+        return [self._fate(*pair) for pair in zip(messages, answers, strict=True)]
+
+    def _fate(self, message: Message, answer: object) -> Refused | None:
+        if isinstance(answer, Basic.Ack):
+            return None
+        if not isinstance(answer, DeliveryError):
+            raise ConnectionError(str(answer) or "the connection was closed")
+        self._declared.clear()
+        where = f'exchange "{message.exchange}" with routing key "{message.routing_key}"'
+        if isinstance(answer, PublishError):
+            return Refused(f"No queue is bound to {where}. Declare and bind one.")
+        raise ConnectionError(f"it did not store a message for {where}; is the queue full?")
+
+    async def close(self) -> None:
+        connection, self._connection, self._channel = self._connection, None, None
+        if connection:
+            await close(connection)

@@ -1,0 +1,1 @@
+"""Connections to PostgreSQL, and the `enlist` schema: one file for each of its concerns."""

@@ -1,0 +1,110 @@
+"""Receipts: the row that lets a job take effect once, and the failed attempts before it."""
+
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+from enlist.job import Job
+from enlist.store.sessions import Session
+from enlist.values import to_json
+
+KEPT_ATTEMPTS = 1000
+
+
+def claim_new(job_id: str, digest: str, package: str) -> str:
+    """The statement that claims a job never seen before, around three SQL expressions."""
+    return f"""
+        INSERT INTO enlist.receipts (job_id, state, digest, package)
+        SELECT {job_id}, 'done', {digest}, {package}
+        WHERE pg_try_advisory_xact_lock(enlist.job_lock({job_id})) ON CONFLICT DO NOTHING"""
+
+
+def store_result(job_id: str, result: str) -> str:
+    # An UPDATE would read the table, and unrelated serializable jobs would then conflict.
+    return f"""
+        INSERT INTO enlist.receipts (job_id, state, result) VALUES ({job_id}, 'done', {result})
+        ON CONFLICT (job_id) DO UPDATE SET result = excluded.result"""
+
+
+CLAIM_PENDING = """
+    INSERT INTO enlist.receipts AS r (job_id, state, digest, package) VALUES ($1, 'done', $2, $3)
+    ON CONFLICT (job_id) DO UPDATE SET state = 'done', started_by = NULL, changed_at = now()
+    WHERE r.state = 'pending' AND r.digest = excluded.digest
+"""
+STORE_RESULT = store_result("$1", "$2::text::jsonb")
+
+# A start recorded by another worker, and never ended, is a death.
+OPEN = """
+    INSERT INTO enlist.receipts AS r (job_id, state, digest, package)
+    VALUES ($1, 'pending', $2, $3)
+    ON CONFLICT (job_id) DO UPDATE SET deaths = r.deaths + 1, started_by = NULL
+    WHERE r.state = 'pending' AND r.started_by <> $4
+"""
+FIND = """
+    SELECT state, digest, attempts, deaths,
+           EXISTS (SELECT FROM enlist.checkpoints WHERE job_id = $1),
+           EXISTS (SELECT FROM enlist.decisions WHERE job_id = $1)
+    FROM enlist.receipts WHERE job_id = $1
+"""
+MARK_START = "UPDATE enlist.receipts SET started_by = $2 WHERE job_id = $1 AND state = 'pending'"
+RECORD_ATTEMPT = f"""
+    WITH receipt AS (
+        INSERT INTO enlist.receipts AS r (job_id, state, digest, package, attempts)
+        VALUES ($1, 'pending', $2, $3, 1)
+        ON CONFLICT (job_id) DO UPDATE
+        SET attempts = r.attempts + 1, deaths = 0, started_by = NULL, changed_at = now()
+        WHERE r.state = 'pending' AND r.digest = excluded.digest
+        RETURNING attempts
+    ), forgotten AS (
+        DELETE FROM enlist.attempts
+        WHERE job_id = $1 AND number = (SELECT attempts FROM receipt) - {KEPT_ATTEMPTS})
+    INSERT INTO enlist.attempts
+    SELECT $1, attempts, $4::text::jsonb || jsonb_build_object('attempt', attempts, 'at', now())
+    FROM receipt
+    ON CONFLICT (job_id, number) DO UPDATE SET details = excluded.details RETURNING number
+"""
+TRY_LOCK = "SELECT pg_try_advisory_xact_lock(enlist.job_lock($1))"
+
+
+@dataclass(slots=True)
+class Receipt:
+    state: str
+    digest: bytes | None
+    attempts: int
+    deaths: int
+    has_checkpoints: bool
+    has_decision: bool
+
+    def is_for(self, job: Job) -> bool:
+        return self.digest is None or self.digest == job.digest
+
+
+async def find(db: Session, job_id: str) -> Receipt | None:
+    row = await db.fetchrow(FIND, job_id)
+    return row and Receipt(*row)  # type: ignore[no-any-return]
+
+
+async def open_receipt(db: Session, job: Job, worker: UUID) -> Receipt:
+    """The job's receipt, made `pending` if it had none. The caller holds the job's lock."""
+    while True:
+        is_changed = await db.execute(OPEN, job.id, job.digest, job.package, worker)
+        if receipt := await find(db, job.id):
+            return receipt
+        assert is_changed == "INSERT 0 0", "only a finished receipt can be pruned meanwhile"
+
+
+async def mark_start(db: Session, job_id: str, worker: UUID | None) -> None:
+    await db.execute(MARK_START, job_id, worker)
+
+
+async def record_attempt(db: Session, job: Job, details: dict[str, Any]) -> int | None:
+    """Count a failed attempt. Returns its number, or None if the job is no longer pending."""
+    number: int | None = await db.fetchval(
+        RECORD_ATTEMPT, job.id, job.digest, job.package, to_json(details).decode()
+    )
+    return number
+
+
+async def try_lock(db: Session, job_id: str) -> bool:
+    """Take the job's lock until the transaction ends. False means that it is running."""
+    return bool(await db.fetchval(TRY_LOCK, job_id))
