@@ -339,7 +339,8 @@ async def test_a_row_at_the_limit_loads(load):
 
 
 @pytest.mark.parametrize(
-    ("start", "filler", "line"), [("", "x", 1), ("a\n1\n", "x", 3), ('a\n1\n"', "x" * 63 + "\n", 3)]
+    ("start", "filler", "line"),
+    [("", "x", 1), ("a\n1\n", "x", 3), ('a\n1\n"', "x" * 63 + "\n", 3), ('a\n"', "\n", 2)],
 )
 async def test_a_row_past_the_limit_is_refused_without_reading_it_all(refusal, start, filler, line):
     endless = gzip.compress(filler.encode() * (MAX_ROW // len(filler))) * 3

@@ -108,6 +108,7 @@ class Batches:
                 reason = f"the row has {len(row)} cells, not {layout.width}"
                 cure = ": put quotes around a cell that holds the separator"
                 bad[index] = bad_row(rows, index, reason + cure * (len(row) > layout.width))
+                row.clear()  # It may have a million cells.
             elif layout.unnamed and (stray := [at for at in layout.unnamed if row[at].strip()]):
                 reason = f'cell {stray[0] + 1} has no header: name it, or set columns: {{"": null}}'
                 bad[index] = bad_row(rows, index, reason)

@@ -18,6 +18,7 @@ from enlist.delimited.faults import FileFault
 # and to fit the socket's buffer, so that the server works on it while the next is prepared.
 BLOCK = 2**16
 MAX_ROW = 2**20
+MAX_ROW_LINES = 2**16
 
 
 @dataclass
@@ -78,7 +79,8 @@ class Source:
             self.line = rows.line(-1)
             size = sum(map(len, lines[bounds[-1] :]))
             while line := self.read(0):
-                if (size := size + len(line)) > MAX_ROW:
+                size += len(line)
+                if size > MAX_ROW or len(lines) - bounds[-1] >= MAX_ROW_LINES:
                     raise _too_long(self.line)
                 lines.append(line)
                 yield line
@@ -125,6 +127,6 @@ def split_lines(text: str) -> list[str]:
 
 def _too_long(line: int) -> FileFault:
     return FileFault(
-        f"line {line}: the row is longer than the limit of {MAX_ROW:,} characters. "
-        "Look for a quote that is never closed."
+        f"line {line}: the row is longer than the limit of {MAX_ROW:,} characters "
+        f"or {MAX_ROW_LINES:,} lines. Look for a quote that is never closed."
     )
