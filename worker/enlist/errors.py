@@ -51,6 +51,10 @@ class Busy(Interrupted):
     """Another copy of the job is running, or another job of its exclusive package."""
 
 
+class Claimed(Interrupted):
+    """The receipt or checkpoint that this run meant to write is taken: it must look again."""
+
+
 class Conflict(Interrupted):
     """A serialization failure or a deadlock: the transaction may succeed if it is run again."""
 

@@ -18,7 +18,7 @@ _TOKEN = re.compile(
     | (?P<string>[eE]{_ESCAPED}(?:{_GAP}{_ESCAPED})*+ | '(?:[^']++|'')*+' | "(?:[^"]++|"")*+")
     | (?P<unclosed>[eE]?' | ")
     | (?P<dollar>\$(?:{_NAME})?\$)
-    | (?P<positional>\$[0-9]+)
+    | (?P<positional>\$[0-9A-Za-z_{{])
     | (?P<word>[{_LETTER}][{_LETTER}0-9$]*)
     | (?P<reference>:{_NAME}(?:\.{_NAME})*)
     | (?P<number>[0-9]+)

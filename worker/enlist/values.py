@@ -43,9 +43,7 @@ _encoder = msgspec.json.Encoder(
 
 
 def _unlisted(value: object) -> object:
-    if isinstance(value, str):
-        return str.__str__(value)[:]
-    if isinstance(value, UUID):  # asyncpg's subclass
+    if isinstance(value, str | UUID):  # subclasses, such as asyncpg's UUID
         return str(value)
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
 

@@ -24,6 +24,10 @@ class Refused(EnlistError):
     exit_code = 3
 
 
+class Declined(Refused):
+    """Its queue is full or has no leader, which passes."""
+
+
 class Publisher:
     """Has a connection of its own, since a memory alarm blocks any connection that publishes."""
 
@@ -125,7 +129,7 @@ class Publisher:
     ) -> list[Refused | None] | Refused:
         answers = await asyncio.gather(
             *(
-                channel.basic_publish(
+                channel.basic_publish(  # type: ignore[call-arg]
                     message.body,
                     exchange=message.exchange,
                     routing_key=message.routing_key,
@@ -155,7 +159,7 @@ class Publisher:
         where = f'exchange "{message.exchange}" with routing key "{message.routing_key}"'
         if isinstance(answer, PublishError):
             return Refused(f"No queue is bound to {where}. Declare and bind one.")
-        raise ConnectionError(f"it did not store a message for {where}; is the queue full?")
+        return Declined(f"RabbitMQ did not store a message for {where}. Is the queue full?")
 
     async def close(self) -> None:
         connection, self._connection, self._channel = self._connection, None, None

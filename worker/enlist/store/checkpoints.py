@@ -1,8 +1,17 @@
 """Checkpoints: receipts for parts of a job, each under its task's path."""
 
+from collections.abc import Sequence
+
 from enlist.store.sessions import Session
 
-CLAIM = "INSERT INTO enlist.checkpoints VALUES ($1, $2, 'done') ON CONFLICT DO NOTHING"
+
+def claim(job_id: str, path: str) -> str:
+    """The statement that claims a checkpoint, around two SQL expressions."""
+    return (
+        f"INSERT INTO enlist.checkpoints VALUES ({job_id}, {path}, 'done') ON CONFLICT DO NOTHING"
+    )
+
+
 SAVE = """
     INSERT INTO enlist.checkpoints VALUES ($1, $2, $3, $4)
     ON CONFLICT (job_id, path) DO UPDATE SET data = excluded.data
@@ -30,7 +39,7 @@ async def find(db: Session, job_id: str, path: str) -> tuple[str, str | None] | 
     return (row[0], row[1]) if row else None
 
 
-async def save(db: Session, job_id: str, rows: list[tuple[str, str, str | None]]) -> None:
+async def save(db: Session, job_id: str, rows: Sequence[tuple[str, str, str | None]]) -> None:
     """Each row is a path, a state and its data."""
     await db.executemany(SAVE, [(job_id, *row) for row in rows])
 

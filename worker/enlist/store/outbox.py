@@ -86,3 +86,12 @@ async def put_off(db: Session, row: Row, delay: float) -> None:
 async def route(db: Session, queues: dict[str, str]) -> None:
     """Record each package's queue, so that any worker can relay a job that names none."""
     await db.execute(ROUTE, list(queues), list(queues.values()))
+
+
+async def any_unsent(db: Session) -> bool:
+    """Whether a row is due, or has only been put off."""
+    return bool(
+        await db.fetchval(
+            "SELECT EXISTS (SELECT FROM enlist.outbox WHERE due_at <= now() OR failures > 0)"
+        )
+    )

@@ -63,6 +63,9 @@ RECORD_ATTEMPT = f"""
     FROM receipt
     ON CONFLICT (job_id, number) DO UPDATE SET details = excluded.details RETURNING number
 """
+ADOPT = (
+    "UPDATE enlist.receipts SET digest = $2, package = $3 WHERE job_id = $1 AND state = 'pending'"
+)
 TRY_LOCK = "SELECT pg_try_advisory_xact_lock(enlist.job_lock($1))"
 
 
@@ -81,16 +84,23 @@ class Receipt:
 
 async def find(db: Session, job_id: str) -> Receipt | None:
     row = await db.fetchrow(FIND, job_id)
-    return row and Receipt(*row)  # type: ignore[no-any-return]
+    return Receipt(*row) if row else None
 
 
 async def open_receipt(db: Session, job: Job, worker: UUID) -> Receipt:
     """The job's receipt, made `pending` if it had none. The caller holds the job's lock."""
     while True:
-        is_changed = await db.execute(OPEN, job.id, job.digest, job.package, worker)
-        if receipt := await find(db, job.id):
+        await db.execute(OPEN, job.id, job.digest, job.package, worker)
+        if receipt := await find(db, job.id):  # an old one may have been pruned just now
             return receipt
-        assert is_changed == "INSERT 0 0", "only a finished receipt can be pruned meanwhile"
+
+
+async def claim_pending(db: Session, job: Job) -> bool:
+    return bool(await db.execute(CLAIM_PENDING, job.id, job.digest, job.package) == "INSERT 0 1")
+
+
+async def save_result(db: Session, job_id: str, result: str) -> None:
+    await db.execute(STORE_RESULT, job_id, result)
 
 
 async def mark_start(db: Session, job_id: str, worker: UUID | None) -> None:
@@ -108,3 +118,22 @@ async def record_attempt(db: Session, job: Job, details: dict[str, Any]) -> int 
 async def try_lock(db: Session, job_id: str) -> bool:
     """Take the job's lock until the transaction ends. False means that it is running."""
     return bool(await db.fetchval(TRY_LOCK, job_id))
+
+
+async def package_of(db: Session, job_id: str) -> str | None:
+    package: str | None = await db.fetchval(
+        "SELECT package FROM enlist.receipts WHERE job_id = $1", job_id
+    )
+    return package
+
+
+async def adopt(db: Session, job: Job) -> None:
+    """Give a pending receipt to this job, whose parameters have been mended."""
+    await db.execute(ADOPT, job.id, job.digest, job.package)
+
+
+async def result_of(db: Session, job_id: str) -> str | None:
+    result: str | None = await db.fetchval(
+        "SELECT result FROM enlist.receipts WHERE job_id = $1", job_id
+    )
+    return result

@@ -48,6 +48,7 @@ class Session(Connection):
     last_error: Exception | None = None
     is_prepared = False  # for the statements that are sent along with BEGIN
     is_spoiled = False
+    statements: dict[Any, Any]  # packages' statements, as bound and prepared here
     # While it serves a job: the tasks that have used it, and the transactions that cannot end
     # before it does. To wait for one of their locks is to wait for ever.
     tasks: dict[str, None]
@@ -98,7 +99,6 @@ class Database:
         self.title = f'PostgreSQL "{name}" at {address(url)}'
         self.busy: set[Session] = set()
         self.facts: dict[str, Any] = {}
-        self.bindings: dict[Any, Any] = {}
         self._url = url
         self._options = options
         self._idle: list[Session] = []
@@ -133,7 +133,7 @@ class Database:
             statement_cache_size=1024,
             max_cached_statement_lifetime=0,
         )
-        session.database, session.tasks = self, {}
+        session.database, session.tasks, session.statements = self, {}, {}
         return session
 
     def outage(self, error: BaseException) -> Outage:
@@ -256,5 +256,8 @@ class Databases(dict[str, Database]):
     async def __aexit__(self, *_: object) -> None:
         for task in self._watchdogs:
             task.cancel()
+        self.close()
+
+    def close(self) -> None:
         for database in self.values():
             database.close()

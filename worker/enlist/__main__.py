@@ -1,0 +1,3 @@
+from enlist.cli.main import main
+
+main()

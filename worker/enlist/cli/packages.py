@@ -1,0 +1,157 @@
+"""`enlist check` and `enlist run`."""
+
+import logging
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+from uuid import uuid4
+
+import click
+
+from enlist.cli.common import (
+    json_option,
+    print_json,
+    read_assignments,
+    run_async,
+    say,
+    with_settings,
+)
+
+if TYPE_CHECKING:
+    from enlist.runtime.once import Report
+    from enlist.settings import Settings
+
+
+@click.command()
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of a package file instead.")
+@json_option
+@with_settings
+def check(settings: "Settings", files: tuple[Path, ...], schema: bool, as_json: bool) -> None:
+    """Validate packages, and draw their transactions."""
+    from enlist.cli.tree import tree_lines
+    from enlist.model.outline import outline
+    from enlist.model.schema import json_schema
+    from enlist.tasks import load_packages
+
+    if schema:
+        return print_json(json_schema())
+    named = {str(path) for path in files}
+    plans = load_packages(settings, files=list(dict.fromkeys(files))).values()
+    outlines = [
+        outline(plan.root) for plan in plans if not named or plan.package.source.file in named
+    ]
+    if as_json:
+        return print_json(outlines)
+    for found in outlines:
+        click.echo("\n".join(tree_lines(found)) + "\n")
+    return say(f"{len(outlines)} package{'s' * (len(outlines) != 1)}, no mistakes.")
+
+
+@contextmanager
+def _progress_bars() -> Iterator[Callable[[str, int, int | None], None]]:
+    """A bar for each task that moves data, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda task, done, total: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
+    rates = progress.DownloadColumn(), progress.TransferSpeedColumn()
+    with progress.Progress(*columns, *rates, console=Console(stderr=True), transient=True) as bars:
+        known: dict[str, progress.TaskID] = {}
+
+        def show(task: str, done: int, total: int | None) -> None:
+            if task not in known:
+                known[task] = bars.add_task(task, total=total)
+            bars.update(known[task], completed=done, total=total)
+
+        yield show
+
+
+@click.command()
+@click.argument("package")
+@click.argument("parameters", nargs=-1, metavar="[NAME=VALUE]...")
+@click.option("--id", "job_id", help="The job's id. The same id goes on from its checkpoints.")
+@click.option("--resume", is_flag=True, help="Keep committed work, and try handled failures again.")
+@click.option("--from-start", is_flag=True, help="Forget the checkpoints, and repeat their work.")
+@json_option
+@with_settings
+def run(
+    settings: "Settings",
+    package: str,
+    parameters: tuple[str, ...],
+    job_id: str | None,
+    resume: bool,
+    from_start: bool,
+    as_json: bool,
+) -> None:
+    """Make one attempt at a package here, with no broker."""
+    from enlist.errors import InputError
+    from enlist.runtime import logs
+    from enlist.runtime.attempts import Runner
+    from enlist.runtime.once import run_once
+    from enlist.tasks import load_packages
+
+    if (resume or from_start) and job_id is None:
+        raise InputError("--resume and --from-start need the --id of the run that failed.")
+    logs.configure(settings.log_format == "json", logging.WARNING)
+    catalog = load_packages(settings, only=[package])
+    given = read_assignments(parameters, catalog[package].package)
+    job_id = str(uuid4()) if job_id is None else job_id
+    with _progress_bars() as on_progress:
+        runner = Runner(settings, catalog, on_progress=on_progress)
+        report = run_async(
+            run_once(runner, package, given, job_id, resume=resume, from_start=from_start)
+        )
+    again = shlex.join(["enlist", "run", package, *parameters, "--id", job_id])
+    (_print_as_json if as_json else _print)(report, again)
+    sys.exit(1 if report.attempt.failure else 0)
+
+
+def _print_as_json(report: "Report", again: str) -> None:
+    failure = report.attempt.failure
+    found = {
+        "id": report.job.id,
+        "package": report.job.package,
+        "state": "failed" if failure else "done",
+    }
+    why = failure and {
+        "task": failure.task,
+        "error": failure.error,
+        "detail": failure.detail,
+        "resume": again,
+    }
+    print_json({**found, "result": report.result, **(why or {}), "tree": report.attempt.tree()})
+
+
+def _print(report: "Report", again: str) -> None:
+    from textwrap import indent
+
+    from enlist.cli.tree import tree_lines
+    from enlist.values import to_json
+
+    for path in report.repeated:
+        say(f'Repeating "{path[1:]}", which had committed.')
+    if tree := report.attempt.tree():
+        click.echo("\n".join(tree_lines(tree)) + "\n")
+    if not (failure := report.attempt.failure):
+        say(
+            f"Job {report.job.id} {'was done before; nothing ran' if report.was_done else 'is done'}."
+        )
+        if report.result is not None:
+            say(f"Result: {to_json(report.result).decode()}")
+        return
+    say(
+        f"Failed{f' in {chr(34)}{failure.task}{chr(34)}' if failure.task else ''}: {failure.error}",
+        fg="red",
+    )
+    if failure.detail:
+        say(indent(failure.detail.rstrip(), "    "))
+    say(f"\nTo go on from here: {again}")
+    if any(state == "failed" for _, state, _ in report.checkpoints):
+        say("Tasks ran on after a failure, so that failure stands. Add --resume to try it again.")

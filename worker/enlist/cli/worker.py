@@ -1,0 +1,77 @@
+"""`enlist worker` and `enlist migrate`."""
+
+import signal
+import sys
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from enlist.cli.common import json_option, print_json, run_async, say, with_settings
+from enlist.errors import PackageError
+
+if TYPE_CHECKING:
+    from enlist.settings import Settings
+
+
+@click.command()
+@click.option("--queue", "queues", multiple=True, help="Consume only this queue. Repeatable.")
+@click.option("--concurrency", metavar="N", help="Jobs at once.  [default: 16]")
+@click.option("--burst", is_flag=True, help="Exit once nothing is queued, running or due.")
+@click.option("--grace", metavar="TIME", help="For running jobs after SIGTERM.  [default: 25s]")
+@click.option("--http", metavar="HOST:PORT", help="Serve /live, /ready and /metrics.")
+@click.option("--json", "log_format", flag_value="json", default=None, help="Log JSON lines.")
+@with_settings
+def worker(settings: "Settings", queues: tuple[str, ...], burst: bool, http: str | None) -> None:
+    """Run jobs until SIGTERM or Ctrl-C."""
+    # Until the worker runs, there is nothing to finish.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    import asyncio
+    import gc
+
+    from enlist.runtime import logs
+    from enlist.runtime.worker import Worker
+    from enlist.tasks import load_packages
+
+    logs.configure(settings.log_format == "json")
+    catalog = load_packages(settings)
+
+    async def main() -> None:
+        running = Worker(settings, catalog, queues)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, running.stop)
+        async with AsyncExitStack() as stack:
+            if http:
+                from enlist.runtime.health import serving
+
+                await stack.enter_async_context(serving(running, http))
+            gc.freeze()  # the collector need not walk the modules again and again
+            await running.run(burst)
+
+    run_async(main())
+
+
+@click.command()
+@json_option
+@with_settings
+def migrate(settings: "Settings", as_json: bool) -> None:
+    """Create or upgrade the schema, and declare the queues."""
+    from enlist.model.catalog import Catalog
+    from enlist.runtime import setup
+    from enlist.tasks import load_packages
+
+    has_packages = settings.broker_url and settings.definitions.is_dir()
+    catalog = Catalog()
+    # A package's mistake is no reason to leave the schema out; the worker will report it, and
+    # declares its queues itself.
+    with suppress(PackageError):
+        catalog = load_packages(settings) if has_packages else catalog
+    applied, queues = run_async(setup.migrate(settings, catalog))
+    if as_json:
+        return print_json({"applied": applied, "queues": queues})
+    say(f"Applied {', '.join(applied)}." if applied else "The schema is up to date.")
+    return say(
+        f"Declared {', '.join(queues)}."
+        if queues
+        else "No broker is set, so no queue was declared."
+    )

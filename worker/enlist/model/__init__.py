@@ -1,0 +1,1 @@
+"""Packages: their model, their loader and their checks. Nothing here needs a server."""

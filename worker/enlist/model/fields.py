@@ -1,0 +1,99 @@
+"""The kinds of value that keys take. A `ValueError` here continues a sentence about the key."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema
+
+from enlist import sql
+from enlist.job import read_queue_name
+from enlist.model.yaml import Folded
+from enlist.values import seconds
+
+BUILT_IN = ("job_id", "attempt", "scheduled_at", "error", "error_task")
+ANY_SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+
+def check_sql(text: Any) -> Any:
+    if not isinstance(text, str):
+        return text
+    statements = sql.parse(text)
+    if not statements:
+        raise ValueError("holds no SQL")
+    source = text.source if isinstance(text, Folded) else None
+    for token in sql.tokens(text) if source else ():
+        if source and token.kind == "comment" and token.text.strip() not in source:
+            raise ValueError(
+                "has a -- comment that would swallow the next line, since YAML joins these lines. "
+                'Write the SQL as a "|" block'
+            )
+    for statement in statements:
+        if statement.controls_transaction:
+            raise ValueError(
+                f"may not use {statement.words[0].upper()}: Enlist begins and ends transactions. "
+                'Remove it, and use the "transaction" key; savepoints are allowed'
+            )
+        if statement.has_positional and not {"function", "procedure", "prepare"} & {
+            *statement.words[:4]
+        }:
+            raise ValueError("uses $ for a value. In SQL, write :name")
+    return text
+
+
+def _check_expression(text: Any) -> Any:
+    if isinstance(text, str):
+        sql.expression(text)
+        if not sql.parse(text):
+            raise ValueError("holds no SQL")
+        if not sql.parse(text)[0].controls_transaction:  # it may start with a column named "start"
+            check_sql(text)
+    return text
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[^\W\d]\w*", name):
+        raise ValueError(f'has "{name}"; a name is letters, digits and _, without : or $')
+    if name in (*BUILT_IN, "env"):
+        raise ValueError(f'has "{name}", which is built in. Choose another name')
+    return name
+
+
+def _isolation(name: Any) -> Any:
+    if name == "chaos":
+        raise ValueError(
+            'cannot be "chaos": PostgreSQL has no level without rollback. '
+            'Use "read_committed", or "transaction: not_supported"'
+        )
+    return name
+
+
+def _positive(span: float) -> float:
+    if not span:
+        raise ValueError("must be more than 0; leave it out for the default")
+    return span
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+_DURATION = WithJsonSchema({"type": ["string", "number"], "examples": ["30s", "5m", "1h"]})
+Duration = Annotated[float, BeforeValidator(seconds), _DURATION]
+Timeout = Annotated[float, BeforeValidator(seconds), AfterValidator(_positive), _DURATION]
+Text = Annotated[str, ANY_SCALAR]
+Sql = Annotated[str, BeforeValidator(check_sql)]
+Expression = Annotated[str, BeforeValidator(_check_expression), ANY_SCALAR]
+Variable = Annotated[str, AfterValidator(_variable)]
+Variables = Annotated[
+    list[Variable], BeforeValidator(as_list, json_schema_input_type=list[str] | str)
+]
+Queue = Annotated[str, AfterValidator(read_queue_name)]
+TransactionOption = Literal["required", "supported", "not_supported"]
+Isolation = Annotated[
+    Literal["serializable", "snapshot", "repeatable_read", "read_committed", "read_uncommitted"],
+    BeforeValidator(_isolation),
+]

@@ -1,0 +1,84 @@
+"""Values outside SQL: `$name` is a variable's value, and `${name}` puts one in a string."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from enlist.errors import TaskError
+from enlist.settings import keep_secret
+from enlist.values import Plain, Typed, as_text, infer, literal
+
+Lookup = Callable[[str], Typed]
+
+_REFERENCE = r"[^\W\d]\w*(?:\.[\w-]+)*"
+WHOLE = re.compile(rf"\$({_REFERENCE})")
+INSIDE = re.compile(rf"\$\$|\$\{{({_REFERENCE})\}}")
+_SECRET_NAME = re.compile(r"PASS|SECRET|TOKEN|KEY|AUTH|CREDENTIAL", re.IGNORECASE)
+
+
+def references(template: Any) -> Iterator[str]:
+    """The variables that a template reads, with their fields."""
+    if isinstance(template, str):
+        whole = WHOLE.fullmatch(template)
+        names = [whole[1]] if whole else INSIDE.findall(template)
+        yield from (name for name in names if name and not name.startswith("env."))
+    elif isinstance(template, dict | list):
+        for item in template.values() if isinstance(template, dict) else template:
+            yield from references(item)
+
+
+def is_constant(template: Any) -> bool:
+    if isinstance(template, dict | list):
+        return all(map(is_constant, template.values() if isinstance(template, dict) else template))
+    return not isinstance(template, str) or not (
+        WHOLE.fullmatch(template) or INSIDE.search(template)
+    )
+
+
+def resolve(reference: str, lookup: Lookup) -> Typed:
+    if not reference.startswith("env."):
+        return lookup(reference)
+    name = reference.removeprefix("env.")
+    if name not in os.environ:
+        raise TaskError(f"The environment variable {name} is not set. Set it for the worker.")
+    if _SECRET_NAME.search(name):
+        keep_secret(os.environ[name])
+    return Typed("text", os.environ[name])
+
+
+def render_text(
+    template: str, lookup: Lookup, escape: Callable[[str, str], str] | None = None
+) -> str:
+    """`escape(reference, text)` may rewrite or refuse what each reference puts in."""
+
+    def replace(match: re.Match[str]) -> str:
+        if not match[1]:
+            return "$"
+        value = resolve(match[1], lookup).value
+        if value is None:
+            raise TaskError(f'"{template}" needs {match[0]}, which is null. Give it a value.')
+        return escape(match[1], as_text(value)) if escape else as_text(value)
+
+    whole = WHOLE.fullmatch(template)
+    return replace(whole) if whole else INSIDE.sub(replace, template)
+
+
+def render_typed(template: Any, lookup: Lookup) -> Typed:
+    if isinstance(template, str) and (whole := WHOLE.fullmatch(template)):
+        return resolve(whole[1], lookup)
+    return infer(literal(render(template, lookup)))
+
+
+def render(template: Any, lookup: Lookup) -> Any:
+    """Unquoted constants stay `Plain`, for `convert` or `literal` to read."""
+    if isinstance(template, dict):
+        return {key: render(item, lookup) for key, item in template.items()}
+    if isinstance(template, list):
+        return [render(item, lookup) for item in template]
+    if not isinstance(template, str) or "$" not in template:
+        return template
+    if whole := WHOLE.fullmatch(template):
+        return resolve(whole[1], lookup).value
+    text = render_text(template, lookup)
+    return str(text) if isinstance(text, Plain) else text

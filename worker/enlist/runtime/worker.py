@@ -1,0 +1,207 @@
+"""A worker: takes deliveries, runs `concurrency` jobs at once, and stops gracefully."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from functools import partial
+
+import anyio
+
+from enlist.broker import topology
+from enlist.broker.consumer import Consumer, Delivery
+from enlist.broker.publisher import Publisher
+from enlist.errors import EnlistError, Outage
+from enlist.model.catalog import Catalog
+from enlist.runtime.arrivals import Arrival, Reader
+from enlist.runtime.attempts import Runner
+from enlist.runtime.chores import Chores
+from enlist.runtime.gates import Outages, Solitude, Throttle
+from enlist.runtime.job_path import JobPath
+from enlist.runtime.relay import Relay
+from enlist.runtime.setup import check_databases, queues_of
+from enlist.runtime.tally import Tally
+from enlist.settings import Settings
+from enlist.store import outbox
+
+log = logging.getLogger("enlist")
+
+TICK_SECONDS = 0.1
+HOARDING_SECONDS = 0.5
+MAX_WINDOW = 512
+MAX_WAITING_BYTES = 32 * 2**20
+
+
+class Worker:
+    def __init__(self, settings: Settings, catalog: Catalog, queues: Sequence[str] = ()) -> None:
+        self.queues, self.foreign, default = queues_of(settings, catalog, queues)
+        self.settings = settings = replace(settings, queue=default)
+        self.name = f"{socket.gethostname()}:{os.getpid()}"
+        self.tally = Tally()
+        self.running = 0
+        self.ticked_at = time.monotonic()
+        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
+        self._waiting: deque[Arrival] = deque()
+        self._idle: list[asyncio.Future[None]] = []
+        self._window = settings.concurrency
+
+        throttles: dict[str, Throttle] = defaultdict(partial(Throttle, settings.concurrency))
+        self.runner = Runner(settings, catalog, on_conflict=lambda p: throttles[p].back_off())
+        home, urls = self.runner.databases.home, settings.broker
+        self.publisher = Publisher(urls, settings.submit_timeout, "retries")
+        self._relay_publisher = Publisher(urls, settings.submit_timeout, "outbox")
+        self.relay = Relay(home, self._relay_publisher, settings.queue)
+        self.runner.on_sent = self.relay.wake
+        self.outages = Outages(home)
+        self.consumer = Consumer(urls, self.queues, self.foreign, settings.concurrency, self._take)
+        self._reader = Reader(catalog, self.queues + self.foreign)
+        self._path = JobPath(
+            *(self.runner, self.publisher, self.name, self.queues, self.tally, self.outages),
+            *(Solitude(settings.concurrency), throttles, self._stop.is_set),
+        )
+
+    @property
+    def is_ready(self) -> bool:
+        return self.consumer.is_connected and not (self.outages.is_down or self._stop.is_set())
+
+    @property
+    def is_behind(self) -> bool:
+        oldest = self._waiting[0].delivery.arrived_at if self._waiting else time.monotonic()
+        return time.monotonic() - oldest > HOARDING_SECONDS
+
+    def procedures(self) -> list[str]:
+        return []
+
+    def stop(self) -> None:
+        """Take nothing new, and finish within the grace period; a second call ends that period."""
+        (self._hurry if self._stop.is_set() else self._stop).set()
+
+    async def run(self, burst: bool = False) -> None:
+        """Raises only before it has started: `Unreachable`, or `InputError`."""
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self.runner.databases)
+            for closable in (self.publisher, self._relay_publisher, self.consumer):
+                stack.push_async_callback(closable.close)
+            await check_databases(self.runner, self.queues)
+            await self.consumer.connect()
+            await self.consumer.widen(self._window)
+            log.info(
+                "Worker %s is ready: %d packages, %d jobs at once, from %s.",
+                *(self.name, len(self.runner.catalog), self.settings.concurrency),
+                ", ".join(self.queues + self.foreign),
+            )
+            chores = Chores(self)
+            async with anyio.create_task_group() as group:
+                for title, chore in chores.all().items():
+                    group.start_soon(chores.repeat, title, chore)
+                for _ in range(self.settings.concurrency):
+                    group.start_soon(self._work)
+                async with anyio.create_task_group() as steering:
+                    steering.start_soon(self._steer, burst)
+                    await self._stop.wait()
+                    steering.cancel_scope.cancel()
+                await self._drain()
+                # A commit ignores cancellation, so one that hangs must lose its connection.
+                asyncio.get_running_loop().call_later(3, self.runner.databases.close)
+                group.cancel_scope.cancel()
+            with anyio.move_on_after(2), suppress(Outage):
+                await chores.leave()
+        log.info("Worker %s has stopped.", self.name)
+
+    def _take(self, delivery: Delivery) -> None:
+        self._waiting.append(self._reader.read(delivery))
+        if self._idle and not (slot := self._idle.pop()).cancelled():
+            slot.set_result(None)
+
+    async def _work(self) -> None:
+        while not self._stop.is_set():
+            if not self._waiting:
+                self._idle.append(slot := asyncio.get_running_loop().create_future())
+                await slot
+                continue
+            arrival = self._waiting.popleft()
+            self.running += 1
+            try:
+                await self._path.follow(arrival)
+            except Exception:
+                log.exception(
+                    "A job met an error in Enlist or its schema, and goes back to its queue."
+                )
+                await anyio.sleep(1)
+            finally:
+                self.running -= 1
+                arrival.delivery.give_back()  # does nothing if it is settled
+
+    async def _steer(self, burst: bool) -> None:
+        """Keep the connection up, and hold about as many jobs as the next tick will finish."""
+        concurrency, quiet_ticks = self.settings.concurrency, 0
+        while True:
+            settled = self.tally.settled
+            await anyio.sleep(TICK_SECONDS)
+            self.ticked_at = time.monotonic()
+            if not self.consumer.is_connected:
+                self._give_back_waiting(everything=True)
+                await self.consumer.reconnect()
+            finished = self.tally.settled - settled
+            quiet_ticks = 0 if finished or self.running or self._waiting else quiet_ticks + 1
+            size = sum(len(arrival.delivery.body) for arrival in self._waiting)
+            room = MAX_WAITING_BYTES * (len(self._waiting) + 1) // (size + 1)
+            wanted = concurrency + min(finished, MAX_WINDOW, room // 2)
+            is_hoarding = self.is_behind and not self._waiting[0].delivery.subscription.is_fixed
+            if (
+                is_hoarding
+                or size > MAX_WAITING_BYTES
+                or (quiet_ticks == 10 and self._window > concurrency)
+            ):
+                await self.consumer.pause()
+                self._window = wanted
+                if is_hoarding:
+                    self._window = concurrency
+                    self._give_back_waiting()
+            elif wanted > self._window * 1.3:
+                self._window = wanted
+            await self.consumer.widen(self._window)
+            if burst and quiet_ticks >= 2 and await self._is_out_of_work():
+                self.stop()
+
+    def _give_back_waiting(self, everything: bool = False) -> None:
+        for arrival in [self._waiting.popleft() for _ in range(len(self._waiting))]:
+            if everything or not arrival.delivery.subscription.is_fixed:
+                arrival.delivery.give_back()
+            else:
+                self._waiting.append(arrival)
+
+    async def _is_out_of_work(self) -> bool:
+        settled = self.tally.settled
+        if time.monotonic() < self.tally.retries_until:
+            return False
+        try:
+            async with self.runner.databases.home.session() as db:
+                if await outbox.any_unsent(db):
+                    return False
+            counts = [
+                await self.publisher.ask(partial(topology.count, queue=q))
+                for q in self.queues + self.foreign
+            ]
+        except EnlistError:
+            return False
+        await anyio.sleep(TICK_SECONDS)  # for a delivery that was on its way
+        is_idle = settled == self.tally.settled and not (self.running or self._waiting)
+        return is_idle and not any(count and count[0] for count in counts)
+
+    async def _drain(self) -> None:
+        if self.running:
+            log.info(
+                "Stopping: %d running jobs have %gs to finish.", self.running, self.settings.grace
+            )
+        with anyio.move_on_after(self.settings.grace):
+            with anyio.move_on_after(2):
+                await self.consumer.pause(everything=True)
+            while self.running and not (self._hurry.is_set() or self.outages.is_down):
+                self._give_back_waiting(everything=True)
+                await anyio.sleep(0.02)

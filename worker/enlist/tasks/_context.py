@@ -1,0 +1,263 @@
+"""What a Python task is handed. All of it stops working when the task ends."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager
+from datetime import datetime
+from typing import Any, TypeVar
+from uuid import UUID, uuid5
+
+from enlist import sql
+from enlist.errors import TaskError
+from enlist.store.sessions import Session
+from enlist.tasks._step import Step
+from enlist.tasks.publish import publish_message
+from enlist.tasks.submit import submit_job
+
+T = TypeVar("T")
+
+_KEYS = UUID("6f1c5d0e-8a0b-4b53-9c55-3d1e6c7a42f0")
+_WITH_QUERY = ("execute", "executemany", "fetch", "fetchrow", "fetchval", "fetchmany", "prepare")
+_COPIES = ("copy_from_query", "copy_from_table", "copy_to_table", "copy_records_to_table")
+
+
+def _vet(query: str) -> bool:
+    """Refuse what would end the transaction. Returns whether it spoils the session."""
+    try:
+        statements = sql.parse(query)
+    except ValueError as error:
+        raise TaskError(f"The statement {error}") from None
+    for statement in statements:
+        if statement.controls_transaction:
+            raise TaskError(
+                f"A task may not use {statement.words[0].upper()}: Enlist begins and ends the "
+                "transaction. For a savepoint, use ctx.db.transaction()."
+            )
+    return any(statement.spoils_session for statement in statements)
+
+
+_vet_short = functools.lru_cache(maxsize=4096)(_vet)
+
+
+class Context:
+    """A task's first argument. In a plain `def`, its methods and those of `db` block."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._is_live = True
+        self._turn = asyncio.Lock()
+        self.refusal: TaskError | None = None
+        self.job_id: str = step.run.job.id
+        self.attempt: int = step.run.attempt
+        self.scheduled_at: datetime | None = step.run.job.scheduled_at
+        self.db = Connection(self, None)
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt; different for each task of the job and each loop's turn."""
+        return str(uuid5(_KEYS, f"{self._step.run.job.package}\0{self.job_id}\0{self._step.path}"))
+
+    async def connection(self, name: str) -> "Connection":
+        """Enlist another database in the task's transaction."""
+        await self._use(lambda: self._step.db.session(name))
+        return Connection(self, name)
+
+    async def submit(
+        self,
+        package: str,
+        parameters: dict[str, Any] | None = None,
+        *,
+        id: str | int | None = None,
+        delay: Any = None,
+        queue: str | None = None,
+    ) -> str:
+        """Submit a job if the transaction commits. Returns its id."""
+        return await self._use(
+            lambda: submit_job(self._step, package, parameters or {}, id, delay, queue)
+        )
+
+    async def publish(self, exchange: str = "", routing_key: str = "", body: Any = None) -> None:
+        """Publish `body` as JSON if the transaction commits."""
+        await self._use(lambda: publish_message(self._step, exchange, routing_key, body))
+
+    async def _use(self, action: Callable[[], Awaitable[T]]) -> T:
+        async with self._turn:
+            if not self._is_live:
+                raise TaskError("The task has ended, so its context no longer works.")
+            return await action()
+
+    def revoke(self) -> None:
+        self._is_live = False
+        if self._turn.locked():
+            # Code that outlived its task is still using a session, which must serve no other job.
+            for session in self._step.db.sessions():
+                session.is_spoiled = True
+
+
+class Connection:
+    """The enlisted connection, with asyncpg's methods for queries and COPY."""
+
+    def __init__(self, context: Context, name: str | None) -> None:
+        self._context, self._name = context, name
+
+    async def _on_session(self, action: Callable[[Session], Awaitable[T]], query: Any = None) -> T:
+        context = self._context
+
+        async def act() -> T:
+            try:
+                is_long = not isinstance(query, str) or len(query) > 10_000
+                spoils = query and (_vet(query) if is_long else _vet_short(query))
+            except TaskError as refusal:
+                context.refusal = refusal  # the task fails even if it swallows this
+                raise
+            session = await context._step.db.session(self._name)
+            session.is_spoiled |= bool(spoils)
+            if not context._is_live:
+                raise TaskError("The task has ended, so its context no longer works.")
+            return await action(session)
+
+        return await context._use(act)
+
+    def _call(self, method: str, query: str, args: Any, options: Any) -> Coroutine[Any, Any, Any]:
+        return self._on_session(lambda s: getattr(s, method)(query, *args, **options), query)
+
+    async def execute(self, query: str, *args: Any, **options: Any) -> str:
+        return await self._call("execute", query, args, options)  # type: ignore[no-any-return]
+
+    async def executemany(self, query: str, *args: Any, **options: Any) -> None:
+        await self._call("executemany", query, args, options)
+
+    async def fetch(self, query: str, *args: Any, **options: Any) -> list[Any]:
+        return await self._call("fetch", query, args, options)  # type: ignore[no-any-return]
+
+    async def fetchrow(self, query: str, *args: Any, **options: Any) -> Any:
+        return await self._call("fetchrow", query, args, options)
+
+    async def fetchval(self, query: str, *args: Any, **options: Any) -> Any:
+        return await self._call("fetchval", query, args, options)
+
+    async def prepare(self, query: str, **options: Any) -> Any:
+        return _Guarded(await self._call("prepare", query, (), {**options, "name": None}), self)
+
+    def cursor(self, query: str, *args: Any, **options: Any) -> "_Cursor":
+        return _Cursor(self, query, args, options)
+
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator[None]:
+        """A savepoint: an error inside it undoes only what was done inside it."""
+        await self.execute("SAVEPOINT enlist_task")
+        try:
+            yield
+        except BaseException:
+            if self._context._is_live:
+                await self.execute("ROLLBACK TO enlist_task; RELEASE enlist_task")
+            raise
+        await self.execute("RELEASE enlist_task")
+
+    def is_in_transaction(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+        if name not in (*_WITH_QUERY, *_COPIES):
+            raise AttributeError(
+                f"ctx.db has no {name}: Enlist owns the connection and its transaction."
+            )
+
+        async def call(first: str, *args: Any, **options: Any) -> Any:
+            query = (
+                f"({first}\n)"
+                if name == "copy_from_query"
+                else first
+                if name in _WITH_QUERY
+                else None
+            )
+            return await self._on_session(
+                lambda s: _noting(s, getattr(s, name)(first, *args, **options)), query
+            )
+
+        return call
+
+
+async def _noting(session: Session, call: Awaitable[T]) -> T:
+    """Note an error, so that swallowing it is found out, but let the call wait on its source."""
+    try:
+        return await call
+    except Exception as error:
+        session.last_error = error
+        raise
+
+
+class _Guarded:
+    """A prepared statement or a cursor that works only as long as its connection does."""
+
+    def __init__(self, target: Any, connection: Connection) -> None:
+        self._target, self._connection = target, connection
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._target, name)
+        if name == "cursor":
+            return lambda *args, **options: _Cursor(
+                self._connection, self._target.get_query(), args, options
+            )
+        if name.startswith("get_"):
+            return method
+
+        async def call(*args: Any, **options: Any) -> Any:
+            return await self._connection._on_session(lambda s: s.watched(method(*args, **options)))
+
+        return call
+
+
+class _Cursor:
+    """Await it for asyncpg's cursor, or iterate over it for the rows."""
+
+    def __init__(self, connection: Connection, query: str, args: Any, options: Any) -> None:
+        self._prefetch = options.pop("prefetch", None) or 50
+        self._connection, self._query, self._args, self._options = connection, query, args, options
+
+    async def _open(self) -> _Guarded:
+        async def open_on(session: Session) -> Any:
+            return await session.watched(session.cursor(self._query, *self._args, **self._options))
+
+        return _Guarded(await self._connection._on_session(open_on, self._query), self._connection)
+
+    def __await__(self) -> Any:
+        return self._open().__await__()
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        cursor = await self._open()
+        while rows := await cursor.fetch(self._prefetch):
+            for row in rows:
+                yield row
+
+
+class Blocking:
+    """The blocking form of a context, and of all that it hands out, for a task in a thread."""
+
+    def __init__(self, target: Any, loop: asyncio.AbstractEventLoop) -> None:
+        self._target, self._loop = target, loop
+
+    def _finish(self, value: Any) -> Any:
+        if inspect.iscoroutine(value):
+            value = asyncio.run_coroutine_threadsafe(value, self._loop).result()
+        is_ours = isinstance(value, Connection | _Guarded | _Cursor) or hasattr(value, "__aenter__")
+        return Blocking(value, self._loop) if is_ours else value
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        if not callable(value):
+            return self._finish(value)
+        return lambda *args, **options: self._finish(value(*args, **options))
+
+    def __enter__(self) -> Any:
+        return self._finish(self._target.__aenter__())
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._finish(self._target.__aexit__(*error))
+
+    def __iter__(self) -> Iterator[Any]:
+        cursor = self._finish(self._target._open())
+        while rows := cursor.fetch(self._target._prefetch):
+            yield from rows

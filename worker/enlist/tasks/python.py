@@ -1,0 +1,175 @@
+"""`python`: calls a function, async or plain, with a context and the values of `with`."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import anyio
+from pydantic import Field
+
+from enlist.errors import TaskError, suggest
+from enlist.model import functions, templates
+from enlist.model.fields import Variables
+from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
+from enlist.tasks._context import Blocking, Context
+from enlist.tasks._step import Step
+from enlist.values import brief, convert, infer, literal, to_json
+
+STOP_SECONDS = 1
+
+
+class _Callee:
+    function: Callable[..., Any]
+    types: dict[str, str | None]
+    is_async: bool
+
+
+@task_kind("python")
+class Python(Task):
+    python: str
+    """module:function"""
+    with_: dict[str, Any] = Field(default={}, alias="with")
+    into: Variables = []
+    """One name takes what it returns; several take a tuple's items or a dict's keys."""
+
+    @cached_property
+    def target(self) -> _Callee:
+        return _Callee()
+
+    def link(self, find: Finder) -> Iterable[Mistake]:
+        module_name, _, name = self.python.partition(":")
+        try:
+            if not (module_name and name):
+                raise ValueError('is not written as "module:function"')
+            module = functions.import_module(module_name)
+            if not callable(function := getattr(module, name, None)):
+                raise ValueError(
+                    f"is not a function there. {suggest(name, vars(module))}".strip(" .")
+                )
+            arguments = functions.arguments(function)
+        except ValueError as error:
+            yield Mistake(
+                "python", f"names {self.python}, which {error.args[0]}.".replace("?.", "?")
+            )
+            return
+        self.use(function)
+        self.target.types = {a.name: functions.declared_type(a.annotation)[0] for a in arguments}
+        try:
+            inspect.signature(function).bind(None, **self.with_)
+        except TypeError as error:
+            yield Mistake("with", f'cannot call {name}: {error}. Make "with" match its arguments.')
+
+    def use(self, function: Callable[..., Any]) -> None:
+        self.target.function = function
+        self.target.is_async = inspect.iscoroutinefunction(inspect.unwrap(function))
+
+    def reads(self) -> Iterable[tuple[str, str]]:
+        return template_reads(with_=self.with_)
+
+    def writes(self) -> Iterable[str]:
+        return self.into
+
+    def _argument(self, name: str, value: Any) -> Any:
+        kind = self.target.types.get(name)
+        try:
+            # Both make a copy, so the function cannot change a variable behind a rollback's back.
+            return convert(kind, value) if kind else literal(value)
+        except ValueError as error:
+            raise TaskError(f'The argument "{name}" is {brief(value)}, but {error}.') from None
+
+    async def run(self, step: Step) -> None:
+        given = templates.render(self.with_, step.lookup)
+        arguments = {name: self._argument(name, value) for name, value in given.items()}
+        context = Context(step)
+        try:
+            result = await self._call(context, arguments)
+        finally:
+            context.revoke()
+        if context.refusal:
+            raise context.refusal
+        for session in step.db.sessions():
+            if session.last_error:  # raises if the error was swallowed outside a savepoint
+                await session.execute("SELECT")
+                session.last_error = None
+        for name, value in zip(self.into, self._unpack(result), strict=False):
+            try:
+                to_json(value)
+            except (TypeError, ValueError, RecursionError) as error:
+                raise TaskError(
+                    f'{self.python} returned a value that "{name}" cannot hold: {error}.'
+                ) from None
+            step.assign(name, infer(value))
+
+    def _unpack(self, result: Any) -> list[Any]:
+        is_bare = len(self.into) == 1 and self.into[0] in ("result", "result_")
+        if hasattr(result, "keys") and not is_bare and all(name in result for name in self.into):
+            return [result[name] for name in self.into]
+        if len(self.into) <= 1:
+            return [result]
+        if not isinstance(result, tuple | list) or len(result) != len(self.into):
+            raise TaskError(
+                f'"into" needs a tuple or a dict of {", ".join(self.into)}, not {brief(result)}.'
+            )
+        return list(result)
+
+    async def _call(self, context: Context, arguments: dict[str, Any]) -> Any:
+        """User code gets a task or a thread of its own, so that the job can go on without it."""
+        loop, function = asyncio.get_running_loop(), self.target.function
+        outcome: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            if not outcome.done():
+                outcome.set_result((result, error))
+
+        async def in_task() -> None:
+            try:
+                finish(await function(context, **arguments), None)
+            except BaseException as error:  # even SystemExit is only this job's failure
+                finish(None, error)
+
+        def in_thread() -> None:
+            result, failure = None, None
+            try:
+                result = function(Blocking(context, loop), **arguments)
+            except BaseException as error:
+                failure = error
+            with suppress(RuntimeError):  # the worker has gone meanwhile
+                loop.call_soon_threadsafe(finish, result, failure)
+
+        task = loop.create_task(in_task()) if self.target.is_async else None
+        if not task:
+            threading.Thread(
+                target=contextvars.copy_context().run, args=[in_thread], daemon=True
+            ).start()
+        try:
+            result, error = await outcome
+        except asyncio.CancelledError:
+            context.revoke()
+            if task:
+                task.cancel()
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([task], timeout=STOP_SECONDS)
+            raise
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TaskError(f"{self.python} returned a coroutine, which never ran. Await it.")
+        if error:
+            raise _with_traceback(error)
+        return result
+
+
+def _with_traceback(error: BaseException) -> Exception:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    frames = error.__traceback__ and (error.__traceback__.tb_next or error.__traceback__)
+    lines = "".join(traceback.format_exception(type(error), error, frames))
+    if not isinstance(error, Exception):
+        error = TaskError(f"The task raised {error!r}, which ends the attempt but not the worker.")
+    error.__notes__ = [lines]
+    return error

@@ -1,0 +1,23 @@
+"""`set`: assigns SQL expressions to variables, in the order written."""
+
+from collections.abc import Iterable
+
+from enlist import sql
+from enlist.model.fields import Expression, Variable
+from enlist.model.task import Task, sql_reads, task_kind
+from enlist.tasks._step import Step
+
+
+@task_kind("set")
+class Set(Task):
+    set: dict[Variable, Expression]
+
+    def reads(self) -> Iterable[tuple[str, str]]:
+        return sql_reads("set", *map(sql.expression, self.set.values()))
+
+    def writes(self) -> Iterable[str]:
+        return self.set
+
+    async def run(self, step: Step) -> None:
+        for name, expression in self.set.items():
+            step.assign(name, await step.db.evaluate(expression))

@@ -1,0 +1,1 @@
+"""A job's transactions. Its work commits here and nowhere else."""

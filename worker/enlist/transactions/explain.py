@@ -1,0 +1,62 @@
+"""Translates the driver's errors, where they enter, into what they mean for the job."""
+
+from collections.abc import Iterable
+
+import asyncpg
+
+from enlist.errors import Conflict, EnlistError, Interrupted, Lost, TaskError
+from enlist.store.sessions import Session
+
+_CONFLICTS = (
+    asyncpg.SerializationError,
+    asyncpg.DeadlockDetectedError,
+    asyncpg.InvalidCachedStatementError,
+)
+_CURES = {
+    "40001": "It conflicted with other jobs again and again. If its updates are atomic "
+    '(SET n = n + 1), give it "isolation: read_committed".',
+    "40P01": "Have all jobs lock their rows in the same order.",
+    "25001": 'Give the task "transaction: not_supported" and "autocommit: true".',
+    "25P02": "A task caught a database error and went on, so nothing can commit. Let the error "
+    "rise, or put the statement in a savepoint: `async with ctx.db.transaction():`.",
+    "55P03": 'Another transaction held the lock for longer than the setting "lock_timeout".',
+}
+
+
+def explain(error: Exception, sessions: Iterable[Session]) -> Exception:
+    if isinstance(error, Interrupted):
+        return error
+    cause: BaseException = error
+    for session in sessions:
+        last = session.last_error
+        if session.is_closed() or (last and session.is_lost(last)):
+            return Lost(f"The connection to {session.database.title} was lost: {last or error}")
+        if session.self_blocked is not None:
+            return _noted(
+                error,
+                f'"{list(session.tasks)[-1]}" waits for a lock held by {session.self_blocked} of '
+                "the same job, whose transaction cannot end before this task does. Have it join "
+                "that transaction, or move it before or after.",
+            )
+        # User code may have wrapped or swallowed the error that doomed its transaction.
+        if isinstance(last, _CONFLICTS) or (
+            last and isinstance(error, asyncpg.InFailedSQLTransactionError)
+        ):
+            cause = last
+        if isinstance(last, asyncpg.DiskFullError):
+            return session.database.outage(last)
+    if isinstance(error, EnlistError) and cause is error:
+        return error
+    if not isinstance(cause, asyncpg.PostgresError):
+        return error
+    cure = _CURES.get(getattr(cause, "sqlstate", "")) or _CURES.get(getattr(error, "sqlstate", ""))
+    text = " ".join(str(cause).replace("\nDETAIL: ", ":").replace("\nHINT: ", ". ").splitlines())
+    text = f"{text.rstrip('.')}. {cure}" if cure else text
+    return Conflict(text) if isinstance(cause, _CONFLICTS) else _noted(error, text)
+
+
+def _noted(error: Exception, text: str) -> TaskError:
+    explained = TaskError(text)
+    for note in getattr(error, "__notes__", ()):
+        explained.add_note(note)
+    return explained
