@@ -99,3 +99,8 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     """A sentence that offers the nearest known name, or else `otherwise`."""
     nearest = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
     return f'Did you mean "{nearest[0]}"?' if nearest else otherwise
+
+
+def install_extra(extra: str) -> str:
+    """The cure for a missing extra. By its bare name, pip would fetch another project."""
+    return f'Install the extra "{extra}": in a clone of Enlist, run pip install ".[{extra}]"'

@@ -186,11 +186,11 @@ def _from_environment() -> Iterator[tuple[str, ...]]:
             yield key, value, name
 
 
-def load_settings(**given: Any) -> Settings:
+def load_settings(*, find_dev: bool = True, **given: Any) -> Settings:
     """`given` holds flags or arguments by their keys in `enlist.toml`; None means not given."""
     flags = _from_table({k: v for k, v in given.items() if v is not None}, lambda key: key)
     values: dict[str, Any] = {"connections": {}}
-    sources = [*_from_file(), *_from_dev(), *_from_environment(), *flags]
+    sources = [*_from_file(), *(_from_dev() if find_dev else ()), *_from_environment(), *flags]
     for key, (value, place) in {key: (value, place) for key, value, place in sources}.items():
         name = key.removeprefix("connections.")
         try:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from enlist.errors import EnlistError, InputError
+from enlist.errors import EnlistError, InputError, install_extra
 from enlist.local.process import Process
 
 
@@ -28,7 +28,7 @@ RABBITMQ = Release("RabbitMQ", "rabbitmq-server", "4.2.5", "ENLIST_LOCAL_RABBITM
 def programs(release: Release) -> Path:
     """The folder of the release's programs. Only the first call uses the network."""
     if not all(map(find_spec, ["rattler", "platformdirs", "filelock"])):
-        raise InputError('Private servers need the extra "local": pip install "enlist[local]"')
+        raise InputError(f"Private servers are not installed. {install_extra('local')}")
     from filelock import FileLock
 
     version = os.environ.get(release.variable) or release.version

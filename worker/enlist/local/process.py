@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 import subprocess
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from typing import Any, Self
 
 from enlist.errors import EnlistError, InputError
 
+ENLIST = (sys.executable, "-P", "-m", "enlist")
 LOOPBACK = "127.0.0.1"
 PATIENCE = 120  # seconds for a start or a clean stop, on a loaded machine
 
@@ -48,10 +50,14 @@ class Process:
             )
         self.pid = self._child.pid
 
+    @property
+    def has_ended(self) -> bool:
+        return self._child.poll() is not None
+
     def wait_until(self, ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE
         while not ready():
-            if self._child.poll() is not None:
+            if self.has_ended:
                 raise self._failure("ended before it was ready")
             if time.monotonic() > deadline:
                 raise self._failure(f"was not ready within {PATIENCE} s")
