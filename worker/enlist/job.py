@@ -42,9 +42,18 @@ class Job:
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:
-        # Receipts store this, so its recipe is part of the stored format.
-        canonical = _canonical.encode([self.package, self.parameters])
-        self.digest = hashlib.sha256(canonical).digest()[:16]
+        self.digest = _digest(self.package, self.parameters)
+
+
+def _digest(package: str, parameters: dict[str, Any]) -> bytes:
+    # Receipts store this, so its recipe is part of the stored format.
+    return hashlib.sha256(_canonical.encode([package, parameters])).digest()[:16]
+
+
+def digest_of(body: bytes) -> bytes:
+    """The digest that a worker will find for what `encode` made."""
+    document = from_json(body)
+    return _digest(document["package"], document["parameters"])
 
 
 @dataclass(slots=True)

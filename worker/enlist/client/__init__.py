@@ -1,0 +1,1 @@
+"""Producers: submitting jobs, and asking after them."""
