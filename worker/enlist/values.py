@@ -37,7 +37,7 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 _decoder = msgspec.json.Decoder(float_hook=Decimal)
 _encoder = msgspec.json.Encoder(
-    decimal_format=lambda n: msgspec.Raw(str(n).encode()) if n.is_finite() else str(n),
+    decimal_format=lambda n: msgspec.Raw(as_text(n).encode()) if n.is_finite() else str(n),
     enc_hook=lambda value: _unlisted(value),
 )
 
@@ -243,6 +243,8 @@ def as_text(value: Any) -> str:
     """How a value reads inside a string."""
     if isinstance(value, date):
         return value.isoformat()
+    if isinstance(value, Decimal) and value.is_finite() and abs(value.adjusted()) < 100:
+        return format(value, "f")  # asyncpg reads 10000 as 1E+4
     if isinstance(value, bool | list | dict) or value is None:
         return to_json(value).decode()
     return str(value)

@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
@@ -20,6 +20,7 @@ from enlist.errors import EnlistError, Outage
 from enlist.model.catalog import Catalog
 from enlist.runtime.arrivals import Arrival, Reader
 from enlist.runtime.attempts import Runner
+from enlist.runtime.backlog import Backlog
 from enlist.runtime.chores import Chores
 from enlist.runtime.gates import Outages, Solitude, Throttle
 from enlist.runtime.job_path import JobPath
@@ -46,8 +47,6 @@ class Worker:
         self.running = 0
         self.ticked_at = time.monotonic()
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
-        self._waiting: deque[Arrival] = deque()
-        self._idle: list[asyncio.Future[None]] = []
         self._window = settings.concurrency
 
         throttles: dict[str, Throttle] = defaultdict(partial(Throttle, settings.concurrency))
@@ -60,6 +59,7 @@ class Worker:
         self.outages = Outages(home)
         self.consumer = Consumer(urls, self.queues, self.foreign, settings.concurrency, self._take)
         self._reader = Reader(catalog, self.queues + self.foreign)
+        self._backlog = Backlog(self.runner, self.tally, self.queues)
         self._path = JobPath(
             *(self.runner, self.publisher, self.name, self.queues, self.tally, self.outages),
             *(Solitude(settings.concurrency), throttles, self._stop.is_set),
@@ -71,11 +71,10 @@ class Worker:
 
     @property
     def is_behind(self) -> bool:
-        oldest = self._waiting[0].delivery.arrived_at if self._waiting else time.monotonic()
-        return time.monotonic() - oldest > HOARDING_SECONDS
+        return self._backlog.longest_wait() > HOARDING_SECONDS
 
     def procedures(self) -> list[str]:
-        return []
+        return [b.compiled.name for b in self._backlog.batchers.values() if b.compiled]
 
     def stop(self) -> None:
         """Take nothing new, and finish within the grace period; a second call ends that period."""
@@ -114,28 +113,28 @@ class Worker:
         log.info("Worker %s has stopped.", self.name)
 
     def _take(self, delivery: Delivery) -> None:
-        self._waiting.append(self._reader.read(delivery))
-        if self._idle and not (slot := self._idle.pop()).cancelled():
-            slot.set_result(None)
+        self._backlog.add(self._reader.read(delivery))
 
     async def _work(self) -> None:
+        """One of the worker's slots."""
         while not self._stop.is_set():
-            if not self._waiting:
-                self._idle.append(slot := asyncio.get_running_loop().create_future())
-                await slot
-                continue
-            arrival = self._waiting.popleft()
+            item = await self._backlog.next()
             self.running += 1
             try:
-                await self._path.follow(arrival)
+                if isinstance(item, Arrival):
+                    await self._path.follow(item)
+                else:
+                    async with self._path.solitude(is_alone=False):
+                        await item.run()
             except Exception:
-                log.exception(
-                    "A job met an error in Enlist or its schema, and goes back to its queue."
-                )
+                log.exception("A job met an error in Enlist or its schema, and stays queued.")
                 await anyio.sleep(1)
             finally:
                 self.running -= 1
-                arrival.delivery.give_back()  # does nothing if it is settled
+                if isinstance(item, Arrival):
+                    item.delivery.give_back()  # does nothing if it is settled
+                else:
+                    self._backlog.close_lane(item)
 
     async def _steer(self, burst: bool) -> None:
         """Keep the connection up, and hold about as many jobs as the next tick will finish."""
@@ -145,36 +144,26 @@ class Worker:
             await anyio.sleep(TICK_SECONDS)
             self.ticked_at = time.monotonic()
             if not self.consumer.is_connected:
-                self._give_back_waiting(everything=True)
+                self._backlog.give_back(everything=True)
                 await self.consumer.reconnect()
             finished = self.tally.settled - settled
-            quiet_ticks = 0 if finished or self.running or self._waiting else quiet_ticks + 1
-            size = sum(len(arrival.delivery.body) for arrival in self._waiting)
-            room = MAX_WAITING_BYTES * (len(self._waiting) + 1) // (size + 1)
-            wanted = concurrency + min(finished, MAX_WINDOW, room // 2)
-            is_hoarding = self.is_behind and not self._waiting[0].delivery.subscription.is_fixed
-            if (
-                is_hoarding
-                or size > MAX_WAITING_BYTES
-                or (quiet_ticks == 10 and self._window > concurrency)
-            ):
+            sizes = [len(arrival.delivery.body) for arrival in self._backlog]
+            quiet_ticks = 0 if finished or self.running or sizes else quiet_ticks + 1
+            room = MAX_WAITING_BYTES // 2 // (max(sizes, default=0) + 1)
+            wanted = concurrency + min(finished, MAX_WINDOW, room)
+            is_idle = quiet_ticks == 10 and self._window > concurrency
+            if self.is_behind:
+                await self.consumer.pause()
+                self._window = concurrency
+                self._backlog.give_back()
+            elif is_idle or sum(sizes) > MAX_WAITING_BYTES:
                 await self.consumer.pause()
                 self._window = wanted
-                if is_hoarding:
-                    self._window = concurrency
-                    self._give_back_waiting()
             elif wanted > self._window * 1.3:
                 self._window = wanted
             await self.consumer.widen(self._window)
             if burst and quiet_ticks >= 2 and await self._is_out_of_work():
                 self.stop()
-
-    def _give_back_waiting(self, everything: bool = False) -> None:
-        for arrival in [self._waiting.popleft() for _ in range(len(self._waiting))]:
-            if everything or not arrival.delivery.subscription.is_fixed:
-                arrival.delivery.give_back()
-            else:
-                self._waiting.append(arrival)
 
     async def _is_out_of_work(self) -> bool:
         settled = self.tally.settled
@@ -191,7 +180,7 @@ class Worker:
         except EnlistError:
             return False
         await anyio.sleep(TICK_SECONDS)  # for a delivery that was on its way
-        is_idle = settled == self.tally.settled and not (self.running or self._waiting)
+        is_idle = settled == self.tally.settled and not (self.running or any(self._backlog))
         return is_idle and not any(count and count[0] for count in counts)
 
     async def _drain(self) -> None:
@@ -203,5 +192,5 @@ class Worker:
             with anyio.move_on_after(2):
                 await self.consumer.pause(everything=True)
             while self.running and not (self._hurry.is_set() or self.outages.is_down):
-                self._give_back_waiting(everything=True)
+                self._backlog.give_back(everything=True)
                 await anyio.sleep(0.02)

@@ -7,6 +7,7 @@ from enlist.model.fields import Text
 from enlist.model.task import Task, task_kind, template_reads
 from enlist.model.templates import render_text
 from enlist.tasks._step import Step
+from enlist.transactions.procedure import Procedure
 from enlist.values import Typed
 
 
@@ -25,3 +26,7 @@ class Reject(Task):
             return Typed("text", "null") if found.value is None else found
 
         raise errors.Reject(render_text(self.reject, lookup))
+
+    async def compile(self, procedure: Procedure) -> bool:
+        procedure.decline_if("true")
+        return True

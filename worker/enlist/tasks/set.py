@@ -6,6 +6,7 @@ from enlist import sql
 from enlist.model.fields import Expression, Variable
 from enlist.model.task import Task, sql_reads, task_kind
 from enlist.tasks._step import Step
+from enlist.transactions.procedure import Procedure
 
 
 @task_kind("set")
@@ -21,3 +22,9 @@ class Set(Task):
     async def run(self, step: Step) -> None:
         for name, expression in self.set.items():
             step.assign(name, await step.db.evaluate(expression))
+
+    async def compile(self, procedure: Procedure) -> bool:
+        for name, expression in self.set.items():
+            [column] = await procedure.fetch_row(sql.expression(expression))
+            procedure.assign(name, *column)
+        return True

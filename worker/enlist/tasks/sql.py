@@ -13,6 +13,7 @@ from enlist.model.fields import Sql, Variable, Variables, check_sql
 from enlist.model.reader import read_text
 from enlist.model.task import Finder, Mistake, Task, sql_reads, task_kind
 from enlist.tasks._step import Step
+from enlist.transactions.procedure import Procedure
 from enlist.values import Typed
 
 
@@ -78,6 +79,20 @@ class _Statements(Task):
                 for row in rows
             ]
             step.assign(self.rows, Typed([columns], values))
+
+    async def compile(self, procedure: Procedure) -> bool:
+        *earlier, last = self.statements
+        for statement in earlier:
+            await procedure.execute(statement)
+        if not self.into:
+            await procedure.execute(last, self.count)
+            return not self.rows
+        columns = await procedure.fetch_row(last)
+        for name, column in zip(self.into, columns, strict=False):
+            procedure.assign(name, *column)
+        if self.count:
+            procedure.assign(self.count, "int", "1")
+        return len(columns) == len(self.into) and not self.rows
 
 
 def _wrong(statement: sql.Statement, why: str) -> TaskError:

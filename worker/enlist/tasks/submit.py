@@ -12,8 +12,10 @@ from enlist.model import templates
 from enlist.model.fields import Queue, Text
 from enlist.model.package import Package
 from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
+from enlist.sql import quote_text
 from enlist.tasks._step import Step
-from enlist.values import literal, seconds
+from enlist.transactions.procedure import Procedure
+from enlist.values import literal, seconds, to_json
 
 
 async def submit_job(
@@ -76,3 +78,18 @@ class Submit(Task):
         job_id = self.id and templates.render_text(self.id, step.lookup)
         delay = templates.render(self.delay, step.lookup)
         await submit_job(step, self.submit, parameters, job_id, delay, self.queue)
+
+    async def compile(self, procedure: Procedure) -> bool:
+        if not self._target or not templates.is_constant(self.delay):
+            return False
+        values = {}
+        for name, template in self.with_.items():
+            declared = self._target.parameters[name]
+            if templates.is_constant(template):
+                values[name] = f"{quote_text(to_json(declared.read(template)).decode())}::jsonb"
+            else:
+                values[name] = procedure.template(template, declared.type)
+        job_id = procedure.template(self.id) if self.id else "gen_random_uuid()::text"
+        queue = self.queue or procedure.queue_of(self.submit)
+        procedure.submit(self.submit, values, job_id, seconds(self.delay or 0), queue)
+        return True

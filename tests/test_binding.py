@@ -1,0 +1,129 @@
+"""Values reach SQL as their declared types, and come back whole."""
+
+from datetime import date
+from decimal import Decimal
+
+import pytest
+
+TABLES = """
+    CREATE TYPE mood AS ENUM ('calm', 'cross');
+    CREATE DOMAIN code AS varchar(3);
+    CREATE TABLE things (id bigint, name varchar(3), code code, mood mood, letter char(3), tags int[]);
+"""
+
+
+async def evaluate(project, query, **parameters):
+    """Each parameter is a type and a value. Returns the query's value, or its error."""
+    declared = ", ".join(f"{name}: '{kind}'" for name, (kind, _) in parameters.items())
+    project.write(
+        "query",
+        f"parameters: {{{declared}}}\nreturns: [v]\ntasks:\n- into: [v]\n  sql: |\n    {query}",
+    )
+    report = await project.run("query", {name: value for name, (_, value) in parameters.items()})
+    return report.attempt.failure.error if report.attempt.failure else report.result["v"]
+
+
+@pytest.fixture
+async def things(project):
+    await project.db.execute(TABLES)
+    return project
+
+
+async def test_a_decimal_is_not_truncated_to_fit_its_neighbour(project):
+    assert (
+        str(await evaluate(project, "SELECT :amount * 2", amount=("decimal", "19.90"))) == "39.80"
+    )
+    long = "9" * 5000 + ".25"
+    assert await evaluate(project, "SELECT :n", n=("decimal", long)) == Decimal(long)
+
+
+async def test_text_with_quotes_colons_and_dollars_stays_text(project):
+    text = '\'); DROP TABLE x; -- :t $1 ${t} $t \\ "é"'
+    query = "SELECT :t || ' :t $1' || $q$:t$q$ /* :u */ || (ARRAY['a', 'b'])[2:2]::text -- :v"
+    assert await evaluate(project, query, t=("text", text)) == text + " :t $1:t{b}"
+
+
+@pytest.mark.parametrize("column", ["name", "code", "letter"])
+async def test_a_value_too_long_for_its_column_fails(things, column):
+    query = f"INSERT INTO things ({column}) VALUES (:t) RETURNING {column}::text"
+    assert await evaluate(things, query, t=("text", "abc")) == "abc"
+    assert "value too long" in await evaluate(things, query, t=("text", "abcd"))
+
+
+async def test_text_is_read_as_a_quoted_literal_would_be(things):
+    query = "INSERT INTO things (mood, name) VALUES (:t, left(:t, 2)) RETURNING to_jsonb(:t) || jsonb_build_array(:t, name, :t IS NULL)"
+    assert await evaluate(things, query, t=("text", "calm")) == ["calm", "calm", "ca", False]
+    grouped = "SELECT :t || n FROM generate_series(1, 1) n GROUP BY :t || n"
+    assert await evaluate(things, grouped, t=("text", "a")) == "a1"
+
+
+async def test_an_int_narrows_only_where_a_function_wants_it(project):
+    query = "SELECT (:day + :n) || left('abc', :n) || :big * :n"
+    found = await evaluate(
+        project, query, day=("date", date(2026, 3, 25)), n=("int", 2), big=("int", 2**40)
+    )
+    assert found == f"2026-03-27ab{2**41}"
+    assert "out of range" in await evaluate(project, "SELECT left('abc', :n)", n=("int", 2**40))
+    assert await evaluate(project, "SELECT :n * :n", n=("int", 2**20)) == 2**40
+
+
+async def test_lists_and_json_are_bound_with_their_types(things):
+    query = "SELECT :ids @> ARRAY[2] AND 3 = ANY(:ids) AND :doc.price * 2 = 39.80 AND :doc ->> 'name' = :doc.name"
+    doc = {"price": Decimal("19.90"), "name": "a"}
+    assert await evaluate(things, query, ids=("int[]", [2, 3]), doc=("json", doc)) is True
+
+
+async def test_a_value_of_an_unlisted_type_keeps_its_type_between_tasks(things):
+    things.write(
+        "carry",
+        """
+        returns: [later, same, label, count]
+        tasks:
+          - sql: |
+              WITH made AS (INSERT INTO things (mood) VALUES ('cross') RETURNING mood)
+              SELECT interval '1 month', mood, 0.1::float4, 10000::numeric FROM made
+            into: [span, mood, small, round]
+          - sql: SELECT n, '\\x00ff'::bytea AS raw FROM generate_series(1, 2) n
+            rows: found
+            count: count
+          - foreach: $found
+            as: row
+            tasks:
+              - sql: SELECT (date '2026-01-31' + :span)::date, :mood > 'calm' AND :small = 0.1::float4 AND length(:row.raw) = 2
+                into: [later, same]
+          - {python: "labels:label", with: {text: "${round}"}, into: [label]}
+        """,
+    )
+    things.write("labels.py", "def label(ctx, text): return text")
+    assert (await things.run("carry")).result == {
+        "later": "2026-02-28",
+        "same": True,
+        "label": "10000",
+        "count": 2,
+    }
+
+
+@pytest.mark.parametrize(
+    ("query", "cure"),
+    [
+        ("SELECT 1 WHERE false", "returned none"),
+        ("VALUES (1), (2)", 'use "rows"'),
+        ("SELECT 1, 2", "returns 2 columns"),
+        ("DELETE FROM things", "Add RETURNING"),
+    ],
+)
+async def test_into_takes_exactly_one_row_of_as_many_columns(things, query, cure):
+    assert cure in await evaluate(things, query)
+
+
+async def test_a_sql_file_runs_its_statements_in_order(things):
+    things.write(
+        "sql/fill.sql",
+        "\ufeffINSERT INTO things (id) VALUES (:n);\r\n-- and again\r\nUPDATE things SET id = id + :n;\r\n",
+    )
+    things.write(
+        "fill",
+        "parameters: {n: int}\ntasks: [{sql_file: sql/fill.sql, count: changed}]\nreturns: [changed]",
+    )
+    assert (await things.run("fill", {"n": 2})).result == {"changed": 1}
+    assert await things.column("SELECT id FROM things") == [4]
