@@ -1,14 +1,14 @@
 """One job's path: claim its receipt, run its package, commit, acknowledge.
 
-A delivery is acknowledged only after a commit has decided its job, or after the broker has
-confirmed a copy of it. Until then it is held, so a crash at any line leaves it on the queue.
+A delivery is acknowledged only after a commit has decided its job, or after the broker or the
+outbox has stored a copy of it. Until then it is held, so a crash at any line leaves it queued.
 """
 
 import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import assert_never
 
 import anyio
@@ -25,7 +25,7 @@ from enlist.runtime.attempts import Attempt, Runner
 from enlist.runtime.gates import Outages, Solitude, Throttle
 from enlist.runtime.policy import DEATHS_ALONE, UNKNOWN, Action, Decision, decide
 from enlist.runtime.tally import Tally
-from enlist.store import dead_letters, receipts
+from enlist.store import dead_letters, outbox, receipts
 from enlist.store.receipts import Receipt
 from enlist.transactions import recovery
 from enlist.values import duration
@@ -34,6 +34,7 @@ log = logging.getLogger("enlist")
 
 DONE = Decision(Action.ACKNOWLEDGE)
 DEFAULT_POLICY = RetryPolicy()
+REFUSAL_SECONDS = 30  # once the broker has failed to store a retry, it is left alone for so long
 
 
 @dataclass
@@ -47,17 +48,19 @@ class JobPath:
     solitude: Solitude
     throttles: dict[str, Throttle]
     is_stopping: Callable[[], bool]
+    _refused_until: float = field(default=0, init=False)
 
     async def follow(self, arrival: Arrival) -> None:
         """Returns once the delivery is settled, or its channel has gone."""
-        delivery, losses = arrival.delivery, 0
+        delivery, count = arrival.delivery, 0
+        kind: type[Interrupted] | None = None
         while delivery.link.is_open and not self.is_stopping():
             try:
                 decision = await self._advance(arrival)
-                losses = 0
+                count = 0
             except Interrupted as interruption:
-                losses = losses + 1 if isinstance(interruption, Lost) else 0
-                decision = self._interrupted(arrival, interruption, losses)
+                count, kind = count + 1 if type(interruption) is kind else 1, type(interruption)
+                decision = self._interrupted(arrival, interruption, count)
             arrival.is_new, arrival.variables = False, None
             match decision.action:
                 case Action.ACKNOWLEDGE | Action.DEAD_LETTER:
@@ -70,7 +73,7 @@ class JobPath:
                 case Action.PAUSE:
                     await self.outages.wait()
                 case Action.RERUN | Action.CHARGE:
-                    await anyio.sleep(0.02 * losses)
+                    await anyio.sleep(0.02 * count)
                 case _:
                     assert_never(decision.action)
         return delivery.give_back()
@@ -123,7 +126,7 @@ class JobPath:
             return await self._file(arrival, "id_conflict", why)
         if receipt.has_decision:
             await recovery.finish_job(self.runner.databases, job.id)
-        self.tally.count(job.package, "duplicate")
+        self._count(job.package, "duplicate")
         return DONE
 
     async def _resume(self, arrival: Arrival, job: Job, receipt: Receipt) -> Attempt:
@@ -132,7 +135,10 @@ class JobPath:
             return Attempt(arrival.obstacle)
         # The first death proves nothing, since the job ran beside others.
         if receipt.deaths > DEATHS_ALONE:
-            why = f"{DEATHS_ALONE} workers died while they ran only this job. Look for a crash or a lack of memory."
+            why = (
+                f"{DEATHS_ALONE} workers died while they ran only this job. "
+                "Look for a crash or a lack of memory."
+            )
             return Attempt(Failure(None, why, reason="killed_worker", is_final=True))
         return await self._run(arrival, job, receipt)
 
@@ -166,17 +172,20 @@ class JobPath:
             await receipts.mark_start(db, job.id, self.runner.id if is_running else None)
 
     async def _record(self, arrival: Arrival, job: Job, attempt: Attempt) -> Decision:
-        """Count a failed attempt and, if it was the last, make the dead letter in the same commit."""
+        """Count a failed attempt and, if it was the last, make the dead letter in that commit."""
         failure, policy = (
             attempt.failure,
             arrival.plan.package.retry if arrival.plan else DEFAULT_POLICY,
         )
         assert failure
+        details = attempt.details(self.name) | {"reason": failure.reason}
         async with self.runner.databases.home.transaction() as db:
-            number = await receipts.record_attempt(db, job, attempt.details(self.name))
-            if number is None:  # another copy has decided the job meanwhile
+            count = number = await receipts.record_attempt(db, job, details)
+            if count is None:  # another copy has decided the job meanwhile
                 raise Claimed
-            decision = decide(failure, number, policy)
+            if failure.reason == UNKNOWN:
+                count = await receipts.count_attempts(db, job.id, UNKNOWN)
+            decision = decide(failure, count, policy)
             if decision.action is Action.DEAD_LETTER:
                 letter = arrival.dead_letter(decision.reason, failure.error, failure.task)
                 await dead_letters.bury(db, letter)
@@ -203,8 +212,8 @@ class JobPath:
         )
         return Decision(Action.DEAD_LETTER)
 
-    def _interrupted(self, arrival: Arrival, interruption: Interrupted, losses: int) -> Decision:
-        decision = decide(interruption, losses, DEFAULT_POLICY)
+    def _interrupted(self, arrival: Arrival, interruption: Interrupted, count: int) -> Decision:
+        decision = decide(interruption, count, DEFAULT_POLICY)
         if decision.action is Action.PAUSE:
             self.outages.report(interruption)
         elif not isinstance(interruption, Claimed):
@@ -222,7 +231,7 @@ class JobPath:
         return decision
 
     async def _copy(self, arrival: Arrival, queue: str, delay: float | None) -> bool:
-        """Publish the message again. While the broker will not store it, go on trying."""
+        """Have the message delivered again. False if neither server can store it now."""
         assert arrival.job
         delivery = arrival.delivery
         copy = Message(
@@ -232,15 +241,30 @@ class JobPath:
             "",
             properties.copyable(delivery.properties.headers),
         )
-        while delivery.link.is_open and not self.is_stopping():
+        if time.monotonic() > self._refused_until:
             try:
                 await self.publisher.send_jobs([copy], queue, delay)
-            except EnlistError as error:
-                log.warning("job %s is held, since it cannot be postponed: %s", copy.id, error)
-                await anyio.sleep(2)
-            else:
                 return True
-        return False
+            except EnlistError as error:
+                log.warning("%s. Retries wait in the outbox.", str(error).rstrip("."))
+                self._refused_until = time.monotonic() + REFUSAL_SECONDS
+        if not delivery.link.is_open:  # the broker still has the original
+            return False
+        # Held instead, failing jobs would fill every slot, and only draining ends a memory alarm.
+        copy.routing_key = queue
+        package = None if delivery.subscription.is_fixed else arrival.job.package
+        try:
+            async with self.runner.databases.home.session() as db:
+                await outbox.add(db, copy, package, delay or 0)
+        except Outage as outage:
+            self.outages.report(outage)
+            await self.outages.wait()
+            return False
+        return True
+
+    def _count(self, package: str | None, outcome: str) -> None:
+        """Any producer can invent a package's name, so only known ones become labels."""
+        self.tally.count(package if package and package in self.runner.catalog else "", outcome)
 
     def _report(
         self,
@@ -251,10 +275,7 @@ class JobPath:
         fate: str,
     ) -> None:
         is_dead = fate.startswith("dead")
-        self.tally.count(
-            package if package and package in self.runner.catalog else "",
-            "dead" if is_dead else "retried",
-        )
+        self._count(package, "dead" if is_dead else "retried")
         facts = {"job_id": job_id, "package": package, "task": failure.task, "attempt": number}
         shown = " ".join(
             f"{key.removesuffix('_id')}={value}" for key, value in facts.items() if value

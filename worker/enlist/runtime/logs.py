@@ -18,9 +18,9 @@ class _Lines(logging.Formatter):
         trace = presentable(self.formatException(record.exc_info)) if record.exc_info else ""
         if self._as_json:
             line = {"time": when, "level": record.levelname.lower(), "message": message}
-            return json.dumps(
-                line | getattr(record, "facts", {}) | ({"traceback": trace} if trace else {})
-            )
+            for name, fact in getattr(record, "facts", {}).items():
+                line[name] = presentable(fact) if isinstance(fact, str) else fact
+            return json.dumps(line | ({"traceback": trace} if trace else {}))
         # A line break in a job's text must not pass for a line of the log.
         return f"{when} {record.levelname:<7} {message.replace(chr(10), ' | ')}\n{trace}".rstrip()
 

@@ -36,18 +36,21 @@ class Decision:
 
 
 def decide(trouble: Failure | Interrupted, count: int, policy: RetryPolicy) -> Decision:
-    """`count` is the failed attempt's number, or how many times in a row it was interrupted."""
+    """`count` is the failed attempt's number, or how many times in a row it was so interrupted.
+
+    For an `UNKNOWN` failure it counts only such attempts, since their policy is another.
+    """
     if isinstance(trouble, Outage):
         return (
             Decision(Action.PAUSE)
             if trouble.connection == HOME
             else Decision(Action.POSTPONE, OUTAGE_WAIT)
         )
-    if isinstance(trouble, Busy):
-        return Decision(Action.POSTPONE, BUSY_WAIT)
+    if isinstance(trouble, Lost):
+        return Decision(Action.CHARGE if count >= LOSSES_IN_A_ROW else Action.RERUN)
     if isinstance(trouble, Interrupted):
-        is_charged = isinstance(trouble, Lost) and count >= LOSSES_IN_A_ROW
-        return Decision(Action.CHARGE if is_charged else Action.RERUN)
+        must_wait = isinstance(trouble, Busy) or count >= RERUNS_IN_PLACE
+        return Decision(Action.POSTPONE, BUSY_WAIT) if must_wait else Decision(Action.RERUN)
     if trouble.reason == UNKNOWN:
         if (default := RetryPolicy()).is_last(count):
             return Decision(Action.DEAD_LETTER, reason=UNKNOWN)

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import struct
 from contextlib import suppress
 from itertools import groupby
+
+from pamqp.commands import Basic
 
 from enlist import job as wire
 from enlist.broker.publisher import Declined, Publisher, Refused
@@ -20,7 +23,17 @@ POLL_SECONDS = 0.1
 GATHER_SECONDS = 0.005
 BATCH_ROWS = 1000
 BATCH_BYTES = 8 * 2**20
+MAX_PROPERTY_BYTES = 130_000  # more than a frame closes the connection
 PUT_OFF_SECONDS = (0.5, 1, 2, 4, 8)
+
+
+def _fault_of(message: wire.Message) -> str | None:
+    try:
+        Basic.Publish(exchange=message.exchange, routing_key=message.routing_key).marshal()
+        size = len(Basic.Properties(headers=message.headers, message_id=message.id).marshal())
+    except (ValueError, TypeError, ArithmeticError, RecursionError, struct.error) as error:
+        return str(error)
+    return f"its headers have {size:,} bytes" if size > MAX_PROPERTY_BYTES else None
 
 
 class Relay:
@@ -47,9 +60,15 @@ class Relay:
         async with self._home.transaction() as db:
             rows = await outbox.take(db, BATCH_ROWS, BATCH_BYTES, self._default_queue)
             finished = []
+            # The driver's refusal would fail the whole batch, again and again.
+            for row in [row for row in rows if row.message.headers or not row.package]:
+                if fault := _fault_of(row.message):
+                    await self._bury(db, row, f"AMQP cannot carry this message: {fault}")
+                    finished.append(row.id)
             # A missing exchange closes the channel, so each exchange's rows go by themselves.
-            rows.sort(key=lambda row: row.message.exchange)
-            for _, group in groupby(rows, lambda row: row.message.exchange):
+            sound = [row for row in rows if row.id not in finished]
+            sound.sort(key=lambda row: row.message.exchange)
+            for _, group in groupby(sound, lambda row: row.message.exchange):
                 batch = list(group)
                 refusals = await self._publisher.publish([row.message for row in batch])
                 for row, refusal in zip(batch, refusals, strict=True):

@@ -13,15 +13,18 @@ def claim(job_id: str, path: str) -> str:
 
 
 SAVE = """
-    INSERT INTO enlist.checkpoints VALUES ($1, $2, $3, $4)
-    ON CONFLICT (job_id, path) DO UPDATE SET data = excluded.data
-    WHERE checkpoints.state = 'done' AND excluded.state = 'done'
+    INSERT INTO enlist.checkpoints AS c
+    SELECT $1, * FROM unnest($2::text[], $3::text[], $4::text[])
+    ON CONFLICT (job_id, path)
+    DO UPDATE SET data = CASE c.state WHEN 'done' THEN excluded.data ELSE c.data END
+    WHERE c.state = excluded.state AND (c.state <> 'list' OR c.data = excluded.data)
 """
 # The path's own checkpoint, or else one below it. "0" follows "/", and names may sort between.
 FIND = """
-    (SELECT state, data FROM enlist.checkpoints WHERE job_id = $1 AND path = $2)
+    (SELECT state, data, EXISTS (SELECT FROM enlist.decisions WHERE job_id = $1)
+     FROM enlist.checkpoints WHERE job_id = $1 AND path = $2)
     UNION ALL
-    (SELECT 'entered', NULL FROM enlist.checkpoints
+    (SELECT 'entered', NULL, false FROM enlist.checkpoints
      WHERE job_id = $1 AND path > $2 || '/' AND path < $2 || '0' ORDER BY path LIMIT 1)
     LIMIT 1
 """
@@ -34,14 +37,16 @@ FORGET = """
 """
 
 
-async def find(db: Session, job_id: str, path: str) -> tuple[str, str | None] | None:
+async def find(db: Session, job_id: str, path: str) -> tuple[str, str | None, bool] | None:
+    """Its state, its data, and whether another database has yet to follow a commit of the job."""
     row = await db.fetchrow(FIND, job_id, path)
-    return (row[0], row[1]) if row else None
+    return (row[0], row[1], row[2]) if row else None
 
 
-async def save(db: Session, job_id: str, rows: Sequence[tuple[str, str, str | None]]) -> None:
-    """Each row is a path, a state and its data."""
-    await db.executemany(SAVE, [(job_id, *row) for row in rows])
+async def save(db: Session, job_id: str, rows: Sequence[tuple[str, str, str | None]]) -> bool:
+    """Each row is a path, a state and its data. False if another run has saved otherwise."""
+    tag = await db.execute(SAVE, job_id, *zip(*rows, strict=True))
+    return bool(tag == f"INSERT 0 {len(rows)}")
 
 
 async def delete(db: Session, job_id: str, path: str) -> None:

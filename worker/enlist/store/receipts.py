@@ -63,6 +63,9 @@ RECORD_ATTEMPT = f"""
     FROM receipt
     ON CONFLICT (job_id, number) DO UPDATE SET details = excluded.details RETURNING number
 """
+COUNT_ATTEMPTS = (
+    "SELECT count(*) FROM enlist.attempts WHERE job_id = $1 AND details->>'reason' = $2"
+)
 ADOPT = (
     "UPDATE enlist.receipts SET digest = $2, package = $3 WHERE job_id = $1 AND state = 'pending'"
 )
@@ -113,6 +116,10 @@ async def record_attempt(db: Session, job: Job, details: dict[str, Any]) -> int 
         RECORD_ATTEMPT, job.id, job.digest, job.package, to_json(details).decode()
     )
     return number
+
+
+async def count_attempts(db: Session, job_id: str, reason: str) -> int:
+    return int(await db.fetchval(COUNT_ATTEMPTS, job_id, reason))
 
 
 async def try_lock(db: Session, job_id: str) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -17,6 +18,13 @@ T = TypeVar("T")
 CONNECT_SECONDS = 10
 ROLLBACK_SECONDS = 5
 SPARE_SECONDS = 10
+
+DRIVER_ERRORS = (
+    OSError,
+    asyncpg.PostgresError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+)
 
 # Undoes whatever a job did to its session. DISCARD ALL would drop the prepared statements too.
 RESET = (
@@ -43,8 +51,9 @@ class Session(Connection):
     """A connection that knows how long it has waited for an answer, which the watchdog reads."""
 
     database: "Database"
+    pid: int  # the driver forgets it when the session ends
     waiting_since: float | None = None
-    released_at = 0.0
+    opened_at = released_at = 0.0
     last_error: Exception | None = None
     is_prepared = False  # for the statements that are sent along with BEGIN
     is_spoiled = False
@@ -62,6 +71,12 @@ class Session(Connection):
         except asyncpg.PostgresError as error:
             if not isinstance(error, asyncpg.InFailedSQLTransactionError):
                 self.last_error = error
+            # An earlier job has dropped this session's prepared statements, from inside a function.
+            if self.released_at and isinstance(error, asyncpg.InvalidSQLStatementNameError):
+                self.terminate()
+            raise
+        except asyncpg.InternalClientError:  # the server's goodbye came between two statements
+            self.terminate()
             raise
         finally:
             self.waiting_since = None
@@ -99,6 +114,9 @@ class Database:
         self.title = f'PostgreSQL "{name}" at {address(url)}'
         self.busy: set[Session] = set()
         self.facts: dict[str, Any] = {}
+        # Process ids, with when each was opened. The server may not have heard that these
+        # sessions are gone, and they would keep their locks; so the watchdog ends them there.
+        self.dropped: deque[tuple[int, float]] = deque(maxlen=1000)
         self._url = url
         self._options = options
         self._idle: list[Session] = []
@@ -107,14 +125,14 @@ class Database:
     async def connect(self) -> Session:
         """A session outside the pool."""
         try:
-            if not self.facts:
-                self.facts = await self._describe()
+            if self._down or not self.facts:  # after an outage, another server may answer
+                self.facts, self._down = await self._describe(), None
             # As a start-up option it survives RESET ALL and a reload of the server's settings.
             durable = self.facts["synchronous_commit"].replace("off", "on")
             return await self._open({"synchronous_commit": durable})
         except asyncpg.ClientConfigurationError as error:
             raise InputError(f'The URL of "{self.name}": {presentable(str(error))}.') from None
-        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+        except DRIVER_ERRORS as error:
             raise self.outage(error) from error
 
     async def _describe(self) -> dict[str, Any]:
@@ -134,6 +152,7 @@ class Database:
             max_cached_statement_lifetime=0,
         )
         session.database, session.tasks, session.statements = self, {}, {}
+        session.pid, session.opened_at = session.get_server_pid(), time.monotonic()
         return session
 
     def outage(self, error: BaseException) -> Outage:
@@ -163,14 +182,15 @@ class Database:
         self.busy.discard(session)
         if session.is_closed():
             self.trim(0)  # whatever cut this one has most likely cut the others
-        elif session.is_spoiled or session.waiting_since or session.is_in_transaction():
-            session.terminate()
-        else:
+        elif not (session.is_spoiled or session.waiting_since or session.is_in_transaction()):
             session.released_at = time.monotonic()
             session.last_error = session.self_blocked = None
             session.encloses = ()
             session.tasks.clear()
             self._idle.append(session)
+            return
+        self.dropped.append((session.pid, session.opened_at))
+        session.terminate()
 
     async def restore(self, session: Session) -> None:
         """Roll back, reset and release, even when cancelled. Past a bound, drop the session."""
@@ -221,8 +241,8 @@ class Database:
 
 
 def is_unavailable(error: BaseException) -> bool:
-    """A server that is up but can do no work: a standby after a failover, or a full disk."""
-    return isinstance(error, asyncpg.ReadOnlySQLTransactionError | asyncpg.DiskFullError)
+    """Up, but unable to serve: a standby after a failover, a full disk, or locked tables."""
+    return getattr(error, "sqlstate", None) in ("25006", "53100", "53200", "55P03", "57014")
 
 
 class Databases(dict[str, Database]):
@@ -242,6 +262,7 @@ class Databases(dict[str, Database]):
             "tcp_keepalives_idle": "20",
             "tcp_keepalives_interval": "5",
             "tcp_keepalives_count": "3",
+            "tcp_user_timeout": "35000",  # keepalives are not sent while an answer is under way
         }
         super().__init__({n: Database(n, url, options) for n, url in settings.databases.items()})
         self.home = self[HOME]

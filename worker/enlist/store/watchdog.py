@@ -1,16 +1,16 @@
-"""Ends the two kinds of wait that nothing else would end.
+"""Ends the waits that nothing else would end.
 
-A connection can go silent while the server has long since answered. And a task can wait for a
-lock held by a transaction of its own job, which to the server is no deadlock.
+A connection can go silent while the server has long since answered. A session that the worker has
+dropped can live on at the server, with its locks. And a task can wait for a lock held by a
+transaction of its own job, which to the server is no deadlock.
 """
 
 import asyncio
 import time
+from typing import Any
 
-import asyncpg
-
-from enlist.errors import Outage
-from enlist.store.sessions import Database, Session
+from enlist.errors import EnlistError
+from enlist.store.sessions import DRIVER_ERRORS, Database, Session
 
 TICK_SECONDS = 0.25
 SILENT_SECONDS = 5
@@ -20,15 +20,22 @@ BLOCKERS = """
     WITH RECURSIVE blockers (pid) AS (
         SELECT unnest(pg_blocking_pids($1))
         UNION SELECT unnest(pg_blocking_pids(pid)) FROM blockers)
-    SELECT array(SELECT pid FROM blockers)
+    SELECT pid FROM blockers
 """
-WORKING = """
-    SELECT array(SELECT pid FROM pg_stat_activity WHERE pid = ANY($1)
-                 AND state NOT LIKE 'idle%' AND wait_event IS DISTINCT FROM 'ClientRead')
+# A value that changes as long as a session gets on, also one that is fed slowly, as by COPY.
+PROGRESS = """
+    SELECT pid, CASE WHEN state NOT LIKE 'idle%' AND wait_event IS DISTINCT FROM 'ClientRead'
+                     THEN now()::text ELSE concat(state_change, bytes_processed) END
+    FROM pg_stat_activity LEFT JOIN pg_stat_progress_copy USING (pid) WHERE pid = ANY($1)
 """
-END_SESSION = """
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE pid = $1 AND usename = session_user AND application_name = 'enlist'
+# The age tells a session from a later one that was given the same process id. Ending one that
+# waits for a standby would show its commit before the standby has it.
+END_SESSIONS = """
+    SELECT pg_terminate_backend(pid)
+    FROM pg_stat_activity JOIN unnest($1::int[], $2::float8[]) AS dropped (pid, age) USING (pid)
+    WHERE backend_start <= clock_timestamp() - make_interval(secs => age)
+      AND usename = session_user AND application_name = 'enlist' AND pid <> pg_backend_pid()
+      AND wait_event IS DISTINCT FROM 'SyncRep'
 """
 
 
@@ -36,8 +43,8 @@ class Watchdog:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.session: Session | None = None
-        self.suspects: dict[Session, float] = {}
-        self.next_census = 0.0
+        self.suspects: dict[Session, tuple[float | None, str | None]] = {}
+        self.next_census = self.next_burial = 0.0
 
     async def run(self) -> None:
         try:
@@ -49,7 +56,8 @@ class Watchdog:
                     async with asyncio.timeout(GIVE_UP_SECONDS):
                         await self._end_self_blocks(waiting)
                         await self._end_silences()
-                except (Outage, OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+                        await self._end_dropped()
+                except (EnlistError, *DRIVER_ERRORS) as error:
                     self._hang_up()
                     # A server that refuses us may be working; one that says nothing is gone.
                     if isinstance(error.__cause__ or error, TimeoutError):
@@ -69,22 +77,24 @@ class Watchdog:
             self.session.terminate()
         self.session = None
 
-    async def _ask(self, query: str, argument: object) -> list[int]:
+    async def _connected(self) -> Session:
         self.session = self.session or await self.database.connect()
-        answer: list[int] = await self.session.fetchval(query, argument)
-        return answer
+        return self.session
+
+    async def _ask(self, query: str, *arguments: object) -> Any:
+        return await (await self._connected()).fetch(query, *arguments)
 
     async def _end_self_blocks(self, waiting: list[Session]) -> None:
         server = self.database.facts.get("identity", "").partition(".")[0]
         for session in waiting:
-            since, pid = session.waiting_since, session.get_server_pid()
+            since, pid = session.waiting_since, session.pid
             holders = {
-                other.get_server_pid(): other
+                other.pid: other
                 for transaction in session.encloses
                 for other in transaction.values()
                 if other is not session and other.database.facts["identity"].startswith(server)
             }
-            for blocker in await self._ask(BLOCKERS, pid) if holders else []:
+            for (blocker,) in await self._ask(BLOCKERS, pid) if holders else []:
                 if blocker in holders and session.waiting_since == since:
                     session.self_blocked = ", ".join(f'"{t}"' for t in holders[blocker].tasks)
                     session.is_spoiled = True  # a late cancellation must not hit the next job
@@ -92,16 +102,26 @@ class Watchdog:
                     break
 
     async def _end_silences(self) -> None:
-        waits = {s: s.waiting_since or 0 for s in self._waiting(SILENT_SECONDS)}
+        waits = {s: s.waiting_since for s in self._waiting(SILENT_SECONDS)}
         if not waits or time.monotonic() < self.next_census:
             return
+        progress = dict(await self._ask(PROGRESS, [s.pid for s in waits]))
         self.next_census = time.monotonic() + SILENT_SECONDS
-        working = await self._ask(WORKING, [s.get_server_pid() for s in waits])
-        idle = {s: since for s, since in waits.items() if s.get_server_pid() not in working}
+        seen = {s: (since, progress.get(s.pid)) for s, since in waits.items()}
         # Seen twice in the same wait: the first time, the answer may have been on its way.
-        silent = [s for s in idle if self.suspects.get(s) == s.waiting_since == idle[s]]
-        self.suspects = idle
-        for session in silent:
-            pid = session.get_server_pid()
-            session.terminate()
-            await self._ask(END_SESSION, pid)  # or it would keep its locks
+        for session, sighting in seen.items():
+            if self.suspects.get(session) == sighting and session.waiting_since == sighting[0]:
+                session.terminate()
+        self.suspects = seen
+
+    async def _end_dropped(self) -> None:
+        dropped = self.database.dropped
+        if not dropped or time.monotonic() < self.next_burial:
+            return
+        self.next_burial = time.monotonic() + 1
+        await self._connected()  # first, so that the ages are fresh
+        known = list(dropped)
+        ages = [time.monotonic() - opened_at for _, opened_at in known]
+        await self._ask(END_SESSIONS, [pid for pid, _ in known], ages)
+        for _ in known:
+            dropped.popleft()

@@ -43,7 +43,8 @@ def explain(error: Exception, sessions: Iterable[Session]) -> Exception:
             last and isinstance(error, asyncpg.InFailedSQLTransactionError)
         ):
             cause = last
-        if isinstance(last, asyncpg.DiskFullError):
+        if isinstance(last, asyncpg.DiskFullError) or (last and _is_standby(session, last)):
+            session.is_spoiled = True
             return session.database.outage(last)
     if isinstance(error, EnlistError) and cause is error:
         return error
@@ -53,6 +54,12 @@ def explain(error: Exception, sessions: Iterable[Session]) -> Exception:
     text = " ".join(str(cause).replace("\nDETAIL: ", ":").replace("\nHINT: ", ". ").splitlines())
     text = f"{text.rstrip('.')}. {cure}" if cure else text
     return Conflict(text) if isinstance(cause, _CONFLICTS) else _noted(error, text)
+
+
+def _is_standby(session: Session, error: Exception) -> bool:
+    """A write that met a former primary, as against one that the author made read-only."""
+    is_refused = isinstance(error, asyncpg.ReadOnlySQLTransactionError)
+    return is_refused and getattr(session.get_settings(), "in_hot_standby", "") == "on"
 
 
 def _noted(error: Exception, text: str) -> TaskError:

@@ -7,9 +7,11 @@ from typing import Any
 
 from enlist.engine.ports import Checkpoint
 from enlist.engine.step import Step
+from enlist.errors import Claimed
 from enlist.job import Job
 from enlist.store import checkpoints
 from enlist.store.sessions import Databases
+from enlist.transactions import recovery
 from enlist.transactions.access import Access
 from enlist.transactions.transaction import Transaction
 from enlist.values import from_json, to_json
@@ -44,6 +46,8 @@ class Journal:
             return None
         async with self.databases.home.session() as db:
             found = await checkpoints.find(db, self.job.id, path)
+        if found and found[2]:  # a dying worker's commit can land after this attempt has begun
+            await recovery.finish_job(self.databases, self.job.id)
         return found and Checkpoint(found[0], found[1] and from_json(found[1]))
 
     async def save(self, path: str, checkpoint: Checkpoint) -> None:
@@ -65,9 +69,11 @@ class Journal:
         async with self._flushing, self.databases.home.session() as db:
             notes = dict(self._notes)
             rows = [(p, n.state, to_json(n.data).decode()) for p, n in notes.items()]
-            await checkpoints.save(db, self.job.id, rows)
-            for path in notes:
+            is_agreed = not rows or await checkpoints.save(db, self.job.id, rows)
+            for path in notes if is_agreed else ():
                 self._notes.pop(path, None)
+        if not is_agreed:  # no failure edge may follow a task that another run has committed
+            raise Claimed
 
     def start_over(self, path: str) -> None:
         self._notes = {p: note for p, note in self._notes.items() if not p.startswith(f"{path}/")}

@@ -6,7 +6,7 @@ from uuid import UUID
 
 import asyncpg
 
-from enlist.errors import Outage
+from enlist.errors import InputError, Outage
 from enlist.settings import HOME
 from enlist.sql import quote_text
 from enlist.store import decisions
@@ -17,6 +17,8 @@ PREPARED = """
     WHERE database = current_database() AND starts_with(gid, $1)
       AND prepared <= now() - make_interval(secs => $2)
 """
+# One database's trouble must not keep the others in doubt.
+_OBSTACLES = (Outage, InputError, asyncpg.PostgresError)
 
 
 def _prefix(databases: Databases) -> str:
@@ -53,7 +55,7 @@ async def _finish(
         if database.facts.get("identity", identity) != identity:
             continue
         verb = "COMMIT" if outcome == "commit" else "ROLLBACK"
-        with suppress(Outage, asyncpg.PostgresError):  # such as another worker being at it
+        with suppress(*_OBSTACLES):  # such as another worker being at it
             async with database.session() as session:
                 if database.facts["identity"] == identity:
                     with suppress(asyncpg.UndefinedObjectError):  # already finished
@@ -69,8 +71,16 @@ async def finish_job(databases: Databases, job_id: str) -> None:
         standing = await decisions.standing(home, 0, job_id)
     for decision in standing:
         if not await settle(databases, decision["id"], {}):
-            names = " and ".join(decision["participants"])
-            raise Outage(f'The job has committed, but "{names}" has yet to follow.', names)
+            raise unfinished(decision["participants"])
+
+
+def unfinished(participants: dict[str, str]) -> Outage:
+    names = " and ".join(participants)
+    return Outage(
+        f'The job has committed, but "{names}" has yet to follow. Any worker, or `enlist run`, '
+        "finishes the commit once it can reach that database.",
+        names,
+    )
 
 
 async def in_doubt(databases: Databases, age: float = 0) -> list[dict[str, Any]]:
@@ -78,7 +88,7 @@ async def in_doubt(databases: Databases, age: float = 0) -> list[dict[str, Any]]
     async with databases.home.session() as home:
         found = {decision["id"]: decision for decision in await decisions.standing(home, age)}
     for database in (database for database in databases.values() if database.name != HOME):
-        with suppress(Outage):
+        with suppress(*_OBSTACLES):
             async with database.session() as session:
                 for gid, since in await session.fetch(PREPARED, _prefix(databases), age):
                     text, _, name = gid.removeprefix(_prefix(databases)).partition(":")

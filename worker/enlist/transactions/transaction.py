@@ -72,6 +72,7 @@ class Transaction:
         except Exception as error:
             if home.is_lost(error):
                 raise explain(error, [home]) from error
+            home.is_spoiled = True  # after a failover, only a new one finds the new primary
             raise home.database.outage(error) from error  # whatever it is, no task is at fault
         if not is_claimed:
             raise Claimed

@@ -17,7 +17,10 @@ from enlist.transactions import recovery
 
 HAS_WRITTEN = "SELECT pg_current_xact_id_if_assigned() IS NOT NULL"
 # Only the role that prepared a transaction may finish it, so a task's SET ROLE must end first.
-PREPARE = "SET CONSTRAINTS ALL IMMEDIATE; SET SESSION AUTHORIZATION DEFAULT; PREPARE TRANSACTION "
+PREPARE = (
+    "SET CONSTRAINTS ALL IMMEDIATE; SET SESSION AUTHORIZATION DEFAULT; RESET synchronous_commit; "
+    "PREPARE TRANSACTION "
+)
 
 
 def cannot_prepare(database: Database) -> str | None:
@@ -74,7 +77,7 @@ async def _decide(
     except Exception as error:
         # The job has committed, so this is no failure; but it may not go on until all have.
         if not await recovery.settle(databases, decision, participants):
-            raise writer.database.outage(error) from error
+            raise recovery.unfinished(participants) from error
 
 
 async def _prepare(writer: Session, name: str) -> None:
