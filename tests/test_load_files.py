@@ -235,13 +235,11 @@ FAULTS = [
     (CLEAN + "3,A\0l,,\n", {}, 'line 4, column "full_name", value "A\\x00l": holds a NUL'),
     (CLEAN.encode("cp1252"), {}, 'Set "encoding"'),
     (CLEAN.encode("utf-16"), {}, 'Set "encoding"'),
-    (CLEAN, {"encoding": "klingon"}, '"encoding" names no text encoding'),
     (gzip.compress(CLEAN.encode())[:-5], {}, "cut short"),
     (CLEAN, {"columns": ["full_name", "id", "amount", "sold_on"]}, "the header differs"),
     (CLEAN, {"columns": ["full_name"]}, "the header differs"),
     (CLEAN, {"columns": {"Nr": "id"}}, '"Nr", which the header lacks'),
     ("1,2;3\n", {"columns": ["id", "amount"]}, 'set "delimiter"'),
-    (CLEAN, {"delimiter": "ab"}, '"delimiter" must be one character'),
     (CLEAN, {"rejects": "t"}, "lacks the columns file, line"),
 ]
 

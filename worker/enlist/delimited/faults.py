@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from enlist.errors import TaskError
 
-class FileFault(Exception):
+
+class FileFault(TaskError):
     """The load cannot go on. The loader adds the file's name."""
 
 

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import asyncpg
@@ -62,6 +62,32 @@ async def load_file(
         raise TaskError(f"{printable(str(path), 500)}: {printable(str(error), 1000)}") from error
 
 
+async def copy_in(
+    db: asyncpg.Connection, table: Table, data: AsyncIterator[bytes], poison: bytes, **options: Any
+) -> int:
+    """COPY `data` and give the number of rows. If it raises, `poison` makes the server give up."""
+    # An exception must not leave the generator: asyncpg would cancel the COPY and, if the
+    # server has refused it already, wait for ever for the answer.
+    stopped: list[BaseException] = []
+
+    async def blocks() -> AsyncIterator[bytes]:
+        try:
+            async for block in data:
+                yield block
+        except (Exception, anyio.get_cancelled_exc_class()) as error:
+            stopped.append(error)
+            yield poison
+
+    try:
+        tag = await db.copy_to_table(
+            table.name, schema_name=table.schema, source=blocks(), **options
+        )
+    finally:
+        if stopped:
+            raise stopped[0]
+    return int(tag.split()[-1])
+
+
 @dataclass
 class _Load:
     db: asyncpg.Connection
@@ -74,7 +100,7 @@ class _Load:
     async def run(self, open_batches: Callable[[], Batches]) -> int:
         try:
             with closing(await _in_thread(open_batches)) as batches:
-                return await self._stream(batches)
+                return await self._copy(self._stream(batches))
         except asyncpg.PostgresError as error:
             if not _blames_row(error):
                 raise
@@ -95,25 +121,9 @@ class _Load:
         self.advance(batches.source.position())
         return await _in_thread(read)
 
-    async def _stream(self, batches: Batches) -> int:
-        # An exception must not leave the generator: asyncpg would cancel the COPY and, if the
-        # server has refused it already, wait for ever for the answer.
-        stopped: list[BaseException] = []
-
-        async def blocks() -> AsyncIterator[bytes]:
-            try:
-                while batch := await self._next(batches):
-                    yield _encode(batch.records)
-            except (Exception, anyio.get_cancelled_exc_class()) as error:
-                stopped.append(error)
-                # An open quote makes the server give up, instead of checking the rows it has.
-                yield b'"'
-
-        try:
-            return await self._copy(blocks())
-        finally:
-            if stopped:
-                raise stopped[0]
+    async def _stream(self, batches: Batches) -> AsyncIterator[bytes]:
+        while batch := await self._next(batches):
+            yield _encode(batch.records)
 
     async def _halve(self, batches: Batches, batch: Batch, part: range) -> int:
         async def block() -> AsyncIterator[bytes]:
@@ -140,17 +150,17 @@ class _Load:
     async def _copy(self, data: AsyncIterator[bytes]) -> int:
         names = [column.name for column in self.layout.columns.values()]
         async with _savepoint(self.db, "enlist_copy"):
-            status = await self.db.copy_to_table(
-                self.table.name,
-                schema_name=self.table.schema,
-                source=data,
+            return await copy_in(
+                self.db,
+                self.table,
+                data,
+                b'"',
                 columns=names,
                 format="csv",
                 delimiter=self.layout.copy_delimiter,
                 force_null=names,
                 encoding="utf8",
             )
-        return int(status.split()[-1])
 
     def _refused(self, batch: Batch, index: int, error: asyncpg.PostgresError) -> BadRow:
         row = batch.kept[index]

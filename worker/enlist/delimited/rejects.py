@@ -11,7 +11,6 @@ from enlist.delimited.faults import BadRow, FileFault
 from enlist.delimited.options import LoadOptions
 from enlist.delimited.table import find_table
 
-QUOTE_NAME = "SELECT string_agg(quote_ident(part), '.') FROM unnest(parse_ident($1)) AS part"
 CREATE_REJECTS = """
     CREATE TABLE {} (
         file text NOT NULL,
@@ -51,7 +50,7 @@ class Rejects:
         if not (name := self._options.rejects):
             return
         if not await db.fetchval("SELECT to_regclass($1) IS NOT NULL", name):
-            await db.execute(CREATE_REJECTS.format(await db.fetchval(QUOTE_NAME, name)))
+            await db.execute(CREATE_REJECTS.format(name))
         table = await find_table(db, name)
         if missing := [column for column in COLUMNS if column not in table.fields]:
             raise FileFault(f'the "rejects" table {name} lacks the columns {", ".join(missing)}.')

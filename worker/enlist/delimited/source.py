@@ -112,8 +112,6 @@ class Source:
                 f'the file is not {self._encoding} text. Set "encoding" to the one that it was '
                 "saved in, such as cp1252 or utf-16."
             ) from error
-        except LookupError as error:
-            raise FileFault(f'"encoding" names no text encoding: {self._encoding}.') from error
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise FileFault(f"the gzip data is damaged or cut short ({error}).") from error
         except OSError as error:

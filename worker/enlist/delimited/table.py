@@ -9,6 +9,7 @@ from enlist.delimited.dates import Moment
 from enlist.delimited.faults import FileFault, quoted
 from enlist.delimited.numbers import Number
 from enlist.delimited.options import LoadOptions
+from enlist.sql import quote_name
 
 FIND_TABLE = """
     SELECT c.oid, n.nspname, c.relname
@@ -74,7 +75,9 @@ class Table:
 
 async def find_table(db: asyncpg.Connection, name: str) -> Table:
     if not (found := await db.fetchrow(FIND_TABLE, name)):
-        raise FileFault(f"there is no table {quoted(name)}. Create it before the load.")
+        raise FileFault(f"there is no table {quoted(name)}. Create it first.")
+    # Takes the lock that COPY needs. The watchdog sees this wait, and would not see COPY's.
+    await db.prepare(f"INSERT INTO {quote_name(found[1])}.{quote_name(found[2])} DEFAULT VALUES")
     fields = {row[0]: Field(*row) for row in await db.fetch(FIND_FIELDS, found[0])}
     constraints = await db.fetch(FIND_CONSTRAINTS, found[0])
     self_references = [row[0] for row in constraints if row[1]]

@@ -1,4 +1,4 @@
-"""File paths with a job's values in them."""
+"""Paths with a job's values in them."""
 
 import re
 from collections.abc import Callable
@@ -13,18 +13,19 @@ from enlist.values import brief
 FOUND_FILE = "sql:pg_catalog.text"
 
 
-def render_path(template: str, step: Step, quote: Callable[[str], str] = str) -> Path:
+def confined(reference: str, text: str) -> str:
     """A job's value can name things inside the folder that the author wrote, and nowhere else."""
+    if "\0" in text or any(part.strip(".") == "" for part in re.split(r"[/\\]", text)):
+        raise TaskError(
+            f"{reference} is {brief(text)}, which could lead out of the folder that the task "
+            'names. Give a relative path without "..".'
+        )
+    return text
 
-    def confined(reference: str, text: str) -> str:
-        if reference.startswith("env.") or step.lookup(reference).type == FOUND_FILE:
-            return quote(text)
-        parts = re.split(r"[/\\]", text)
-        if "\0" in text or any(part.strip(".") == "" for part in parts):
-            raise TaskError(
-                f'{reference} is {brief(text)}, which could lead out of the folder of "{template}". '
-                'Give a relative path without "..".'
-            )
-        return quote(text)
 
-    return Path(render_text(template, step.lookup, confined))
+def render_path(template: str, step: Step, quote: Callable[[str], str] = str) -> Path:
+    def escape(reference: str, text: str) -> str:
+        is_trusted = reference.startswith("env.") or step.lookup(reference).type == FOUND_FILE
+        return quote(text if is_trusted else confined(reference, text))
+
+    return Path(render_text(template, step.lookup, escape))

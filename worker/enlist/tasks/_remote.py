@@ -1,0 +1,142 @@
+"""Fetches a URL into a sink, one function for each protocol. The libraries load when first used."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import SplitResult, quote, unquote
+
+import anyio
+
+from enlist.errors import TaskError
+
+CHUNK = 2**20
+CONNECT_SECONDS = 30
+# A thread cannot be cancelled, so this is what ends one that a silent server holds.
+SILENT_SECONDS = 120
+SCHEMES = ("http", "https", "ftp", "sftp", "s3")
+
+
+class Sink(Protocol):
+    total: int | None
+
+    def write(self, chunk: bytes) -> None: ...
+
+
+async def fetch(url: SplitResult, headers: Mapping[str, str], sink: Sink) -> None:
+    if url.scheme in ("http", "https"):
+        await _http(url, headers, sink)
+    else:
+        await in_thread({"ftp": _ftp, "sftp": _sftp, "s3": _s3}[url.scheme], url, sink)
+
+
+async def in_thread(function: Callable[..., Any], *arguments: object) -> Any:
+    # A limiter of its own, or blocking Python tasks that fill the shared one would stall it.
+    return await anyio.to_thread.run_sync(
+        function, *arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+    )
+
+
+async def _http(url: SplitResult, headers: Mapping[str, str], sink: Sink) -> None:
+    """With aiohttp itself: fsspec's wrapper of it would write to the disk on the event loop."""
+    await in_thread(importlib.import_module, "aiohttp")
+    import aiohttp
+    from yarl import URL
+
+    # As written, since a signature may cover the exact spelling.
+    wanted = URL(quote(url.geturl(), safe="%/:?#[]@!$&'()*+,;="), encoded=True)
+
+    async def add_headers(request: aiohttp.ClientRequest, send: Any) -> Any:
+        # They may hold keys, which a redirect must not carry to another server.
+        there = request.url
+        if (there.scheme, there.host, there.port) == (wanted.scheme, wanted.host, wanted.port):
+            request.headers.update(headers)
+        return await send(request)
+
+    client = aiohttp.ClientSession(
+        headers={"Accept-Encoding": "identity"},
+        auto_decompress=False,
+        middlewares=[add_headers],
+        requote_redirect_url=False,
+        read_bufsize=CHUNK,
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+        trust_env=True,
+    )
+    try:
+        async with client, client.get(wanted) as response:
+            if response.status != 200:
+                raise TaskError(f"the server answered {response.status} {response.reason}")
+            sink.total = response.content_length
+            async for chunk in response.content.iter_chunked(CHUNK):
+                await in_thread(sink.write, chunk)
+    except aiohttp.ClientPayloadError:
+        raise TaskError("the server stopped before the end of the file") from None
+    except aiohttp.TooManyRedirects:
+        raise TaskError("the server redirects again and again") from None
+
+
+def _library(name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise TaskError(f"it needs an extra. Run: pip install 'enlist[{extra}]'") from None
+
+
+def _open(url: SplitResult, **options: Any) -> Any:
+    return importlib.import_module("fsspec").filesystem(url.scheme, **options)
+
+
+def _login(url: SplitResult, port: int) -> dict[str, Any]:
+    user, password = (part and unquote(part) for part in (url.username, url.password))
+    return {"host": url.hostname, "port": url.port or port, "username": user, "password": password}
+
+
+def _ftp(url: SplitResult, sink: Sink) -> None:
+    import ftplib
+
+    # fsspec's own reading needs the right to list the folder.
+    path = unquote(url.path[1:])
+    with closing(_open(url, **_login(url, 21), timeout=SILENT_SECONDS).ftp) as ftp:
+        ftp.voidcmd("TYPE I")
+        with suppress(ftplib.error_perm):  # not every server knows SIZE
+            sink.total = ftp.size(path)
+        ftp.retrbinary(f"RETR {path}", sink.write, CHUNK)
+
+
+def _sftp(url: SplitResult, sink: Sink) -> None:
+    paramiko = _library("paramiko", "sftp")
+
+    # fsspec reads no known_hosts, and by default gives the password to whoever answers.
+    def check_host(client: Any, host: str, key: Any) -> None:
+        known = Path("~/.ssh/known_hosts").expanduser()
+        if not (known.exists() and paramiko.HostKeys(str(known)).check(host, key)):
+            client.close()
+            raise TaskError(
+                f"{known} lacks the server's {key.get_name()} key, {key.fingerprint}. "
+                "If that is the right one, add it with ssh-keyscan"
+            )
+
+    policy = paramiko.MissingHostKeyPolicy()
+    policy.missing_host_key = check_host
+    options = {"host_key_policy": policy, "timeout": CONNECT_SECONDS, "skip_instance_cache": True}
+    files = _open(url, **_login(url, 22), **options)
+    with closing(files.client):
+        files.ftp.get_channel().settimeout(SILENT_SECONDS)
+        with files.ftp.open(unquote(url.path)) as remote:
+            sink.total = size = remote.stat().st_size
+            # A window at a time: paramiko's own prefetch would hold any amount in memory.
+            for start in range(0, size, 8 * CHUNK):
+                sink.write(b"".join(remote.readv([(start, min(8 * CHUNK, size - start))])))
+
+
+def _s3(url: SplitResult, sink: Sink) -> None:
+    _library("s3fs", "s3")
+    login = _login(url, 0)
+    files = _open(url, key=login["username"], secret=login["password"], use_listings_cache=False)
+    with files.open(f"{url.hostname}{unquote(url.path)}", cache_type="none") as remote:
+        if remote.details["type"] != "file":
+            raise TaskError("it is a folder")
+        sink.total = remote.size
+        while chunk := remote.read(8 * CHUNK):
+            sink.write(chunk)

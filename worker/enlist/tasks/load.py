@@ -1,0 +1,39 @@
+"""`load`: streams a delimited text file into a table."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from enlist.delimited import LoadOptions, TableName, load_file
+from enlist.model.fields import Variable
+from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
+from enlist.tasks._paths import render_path
+from enlist.tasks._step import Step
+from enlist.values import Typed
+
+
+@task_kind("load")
+class Load(LoadOptions, Task):
+    load: str
+    """A file, plain or gzipped, relative to the current folder."""
+    table: TableName
+    count: Variable | None = None
+    """A variable for the number of rows loaded."""
+
+    def link(self, find: Finder) -> Iterable[Mistake]:
+        if "://" in self.load:
+            yield Mistake("load", 'loads a URL. Fetch it first, with a "download" task.')
+        if self.rejects == self.table:
+            yield Mistake("rejects", "keeps its rejects in the table that it loads. Name another.")
+
+    def reads(self) -> Iterable[tuple[str, str]]:
+        return template_reads(load=self.load)
+
+    def writes(self) -> Iterable[str]:
+        return [self.count] if self.count else []
+
+    async def run(self, step: Step) -> None:
+        path = render_path(self.load, step)
+        progress = partial(step.db.journal.on_progress, step.node.label)
+        count = await load_file(await step.db.session(), path, self.table, self, progress)
+        if self.count:
+            step.assign(self.count, Typed("int", count))
