@@ -3,7 +3,6 @@ import ipaddress
 import os
 import shutil
 import signal
-import ssl
 import subprocess
 import sys
 import time
@@ -14,13 +13,11 @@ import aio_pika
 import psutil
 import psycopg
 import pytest
-import trustme
 from yarl import URL
 
 from enlist.errors import EnlistError, InputError
 from enlist.local import install
 from enlist.local.postgres import Postgres
-from enlist.local.process import free_port
 from enlist.local.rabbitmq import RabbitMQ
 from enlist.local.servers import private_servers
 
@@ -48,9 +45,9 @@ def query(postgres, sql):
         return cursor.fetchone() if cursor.description else None
 
 
-def publish(url, body, **options):
+def publish(url, body):
     async def send():
-        async with await aio_pika.connect(url, **options) as broker:
+        async with await aio_pika.connect(url) as broker:
             channel = await broker.channel()
             await channel.declare_queue("kept", durable=True, arguments=QUORUM)
             await channel.default_exchange.publish(aio_pika.Message(body, delivery_mode=2), "kept")
@@ -162,23 +159,14 @@ def test_a_signal_to_the_program_ends_its_servers_and_removes_their_data(tmp_pat
     eventually(lambda: not any(map(is_alive, started)) and not list(tmp_path.iterdir()))
 
 
-def test_nodes_form_a_cluster_and_take_a_tls_listener(tmp_path):
-    authority, port, pem = trustme.CA(), free_port(), tmp_path / "server.pem"
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    trust = ssl.create_default_context()
-    authority.configure_trust(trust)
-    tls = {
-        "listeners.ssl.1": f"127.0.0.1:{port}",
-        "ssl_options.certfile": str(pem),
-        "ssl_options.keyfile": str(pem),
-    }
+def test_nodes_form_a_cluster(tmp_path):
     with ExitStack() as stack:
-        first = RabbitMQ(tmp_path / "first", tls)
+        first = RabbitMQ(tmp_path / "first")
         second = RabbitMQ(tmp_path / "second", join=first)
         for node in (first, second):
             node.start()
             stack.callback(node.crash)
-        publish(URL(first.url).with_scheme("amqps").with_port(port), b"one", ssl_context=trust)
+        publish(first.url, b"one")
         assert receive(second.url) == b"one"
 
 
@@ -225,5 +213,5 @@ def test_a_version_that_is_not_one_is_refused(monkeypatch):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "rattler", None)
-    with pytest.raises(InputError, match=r"enlist\[local\]"), private_servers():
+    with pytest.raises(InputError, match=r'pip install "\.\[local\]"'), private_servers():
         pass

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from enlist.errors import InputError, suggest
 from enlist.job import read_queue_name
@@ -20,6 +20,7 @@ FILE = Path("enlist.toml")
 # `enlist dev` keeps {"pid": ..., "settings": {as in enlist.toml}} here while it runs.
 DEV_FILE = Path(".enlist/dev.json")
 
+_TLS_FILES = ("cafile", "certfile", "keyfile", "sslrootcert", "sslcert", "sslkey")
 _secrets: set[str] = set()
 _PASSWORDS = re.compile(r"(://[^/\s:@]{0,256}:)[^\s/]{1,1024}(?=@)|(password=)[^\s&]+")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -69,6 +70,11 @@ def _url(value: object, *schemes: str) -> str:
     if parts.password and parts.password not in (parts.username, parts.path[1:]):
         keep_secret(parts.password)
         keep_secret(unquote(parts.password))
+    for key, file in parse_qsl(parts.query):
+        if key in _TLS_FILES and parts.scheme == "amqp":
+            raise ValueError(f"has {key}, but amqp:// does not use TLS. Write amqps://")
+        if key in _TLS_FILES and file != "system" and not os.access(file, os.R_OK):
+            raise ValueError(f"has {key}={file}, a file that cannot be read. Mend that path")
     return text
 
 
@@ -195,6 +201,8 @@ def load_settings(*, find_dev: bool = True, **given: Any) -> Settings:
         name = key.removeprefix("connections.")
         try:
             if name != key:
+                if name in _READERS:
+                    raise ValueError("is taken for a connection. Move it above [connections]")
                 if name == HOME or not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name):
                     raise ValueError(
                         f'needs a name of small letters, digits and _, other than "{HOME}"'
@@ -202,6 +210,8 @@ def load_settings(*, find_dev: bool = True, **given: Any) -> Settings:
                 values["connections"][name] = _database_url(value)
             elif key in _READERS:
                 values[key] = _READERS[key](value)
+            elif key == "connections":
+                raise ValueError('must be a table: a line [connections], then name = "URL"')
             else:
                 known = [*_READERS, "connections"]
                 otherwise = f"The settings are {', '.join(_READERS)} and [connections]."
