@@ -105,8 +105,8 @@ def random_jobs():
             "parameters": {
                 "n": n,
                 "amount": chance.choice(["19.90", "0", "-0.005", "10000", "1e3", "1" * 40]),
-                "mood": chance.choices(["calm", "cross", "bored"], [10, 10, 1])[0],
-                "code": chance.choices(["007", "a'b", "too long"], [10, 10, 1])[0],
+                "mood": "bored" if n % 20 == 1 else chance.choice(["calm", "cross"]),
+                "code": "too long" if n % 20 == 2 else chance.choice(["007", "a'b"]),
                 "day": "2026-03-25",
                 "moment": "2026-03-25T14:30:00.000001+02:00",
                 "ratio": chance.random(),

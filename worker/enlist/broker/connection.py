@@ -8,9 +8,11 @@ from contextlib import asynccontextmanager, suppress
 import aio_pika
 import anyio
 from aio_pika.abc import AbstractConnection
+from aiormq.abc import AbstractChannel
 from aiormq.exceptions import AMQPError, ChannelInvalidStateError
 from yarl import URL
 
+from enlist.broker.frames import Tap
 from enlist.errors import Unreachable
 from enlist.settings import address, broker_urls, presentable
 
@@ -55,10 +57,24 @@ async def connect(urls: str, purpose: str) -> AbstractConnection:
         options = {"heartbeat": str(HEARTBEAT_SECONDS), "name": f"enlist {purpose}", **url.query}
         try:
             async with reaching(text, CONNECT_SECONDS):
-                return await aio_pika.connect(url.with_query(options))
+                connection = aio_pika.Connection(url.with_query(options))
+                connection.kwargs["transport_factory"] = Tap()
+                await connection.connect()
+                return connection
         except Unreachable as error:
             why = error.__cause__ or "the connection was closed"
     raise unreachable(urls, why)
+
+
+async def open_channel(
+    connection: AbstractConnection, confirms: bool
+) -> tuple[AbstractChannel, Tap]:
+    """A channel for messages in bulk, and the tap on which to listen to it."""
+    assert isinstance(connection, aio_pika.Connection)
+    if not connection.transport:
+        raise ConnectionError("the connection was closed")
+    channel = await connection.transport.connection.channel(publisher_confirms=confirms)
+    return channel, connection.kwargs["transport_factory"]
 
 
 async def close(connection: AbstractConnection) -> None:

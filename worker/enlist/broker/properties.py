@@ -62,7 +62,7 @@ def plain(value: Any, depth: int = 0) -> Any:
         value = value.decode(errors="backslashreplace")
     if isinstance(value, str):
         return printable(value) if "\0" in value else value
-    return value if value is None or isinstance(value, int) else as_text(value)
+    return value if value is None or (isinstance(value, int) and value < 2**63) else as_text(value)
 
 
 def describe(properties: commands.Basic.Properties) -> dict[str, Any]:

@@ -5,27 +5,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from aio_pika.abc import AbstractConnection
-from aiormq.abc import AbstractChannel
-from aiormq.exceptions import AMQPChannelError, DeliveryError, PublishError
-from pamqp.commands import Basic
 
 from enlist.broker import topology
-from enlist.broker.connection import close, connect, reaching, unreachable
-from enlist.errors import EnlistError, Unreachable
+from enlist.broker.confirms import ChannelClosed, Confirms, Declined, Refused
+from enlist.broker.connection import close, connect, open_channel, reaching, unreachable
+from enlist.errors import Unreachable
 from enlist.job import Message
-from enlist.settings import presentable
+
+__all__ = ["Declined", "Publisher", "Refused"]
 
 T = TypeVar("T")
-
-
-class Refused(EnlistError):
-    """The broker is there, and will not take this message."""
-
-    exit_code = 3
-
-
-class Declined(Refused):
-    """Its queue is full or has no leader, which passes."""
 
 
 class Publisher:
@@ -34,26 +23,23 @@ class Publisher:
     def __init__(self, urls: str, timeout: float, purpose: str = "publisher") -> None:
         self._urls, self._timeout, self._purpose = urls, timeout, purpose
         self._connection: AbstractConnection | None = None
-        self._channel: AbstractChannel | None = None
+        self._channel: Confirms | None = None
         self._opening = asyncio.Lock()
         self._declared: set[tuple[str, float | None]] = set()
         self._in_flight: dict[str, asyncio.Event] = {}
 
-    async def _open(self) -> tuple[AbstractConnection, AbstractChannel]:
+    async def _open(self) -> tuple[AbstractConnection, Confirms]:
         async with self._opening:
             transport = self._connection and self._connection.transport
             if not self._connection or not transport or transport.connection.is_closed:
                 self._channel, self._declared = None, set()
                 self._connection = await connect(self._urls, self._purpose)
             connection = self._connection
-            if not self._channel or self._channel.is_closed:
-                assert connection.transport
-                self._channel = await connection.transport.connection.channel()
+            if not (self._channel and self._channel.is_open):
+                self._channel = Confirms(*await open_channel(connection, confirms=True))
             return connection, self._channel
 
-    async def _bounded(
-        self, talk: Callable[[AbstractConnection, AbstractChannel], Awaitable[T]]
-    ) -> T:
+    async def _bounded(self, talk: Callable[[AbstractConnection, Confirms], Awaitable[T]]) -> T:
         connection = None
         try:
             async with reaching(self._urls, self._timeout):
@@ -98,7 +84,7 @@ class Publisher:
         """Each message's fate: None if stored. Raises `Unreachable` if a fate is unknown."""
         fates: dict[int, Refused | None] = {}
         while len(fates) < len(messages):
-            # The driver matches returns by message id, so equal ids must not be in flight together.
+            # Returns are matched by message id, so equal ids must not be in flight together.
             left = [n for n in range(len(messages)) if n not in fates]
             wave = {messages[n].id: n for n in left if messages[n].id not in self._in_flight}
             if not wave:
@@ -116,50 +102,16 @@ class Publisher:
         return [fates[n] for n in range(len(messages))]
 
     async def _wave(self, messages: list[Message]) -> list[Refused | None]:
-        fates = await self._bounded(lambda _, channel: self._send(channel, messages))
-        if fates is not None and not isinstance(fates, Refused):
-            return fates
-        # One message closed the channel, and only sending each alone can tell which.
-        if len(messages) == 1:
-            return [fates]
-        return [(await self._wave([message]))[0] for message in messages]
-
-    async def _send(
-        self, channel: AbstractChannel, messages: list[Message]
-    ) -> list[Refused | None] | Refused:
-        answers = await asyncio.gather(
-            *(
-                channel.basic_publish(  # type: ignore[call-arg]
-                    message.body,
-                    exchange=message.exchange,
-                    routing_key=message.routing_key,
-                    properties=Basic.Properties(
-                        content_type="application/json",
-                        headers=message.headers,
-                        delivery_mode=2,
-                        message_id=message.id,
-                    ),
-                    mandatory=True,
-                    wait=False,
-                )
-                for message in messages
-            ),
-            return_exceptions=True,
-        )
-        if closed := next((a for a in answers if isinstance(a, AMQPChannelError)), None):
-            return Refused(f"RabbitMQ refused the message: {presentable(str(closed))}")
-        return [self._fate(*pair) for pair in zip(messages, answers, strict=True)]
-
-    def _fate(self, message: Message, answer: object) -> Refused | None:
-        if isinstance(answer, Basic.Ack):
-            return None
-        if not isinstance(answer, DeliveryError):
-            raise ConnectionError(str(answer) or "the connection was closed")
-        self._declared.clear()
-        where = f'exchange "{message.exchange}" with routing key "{message.routing_key}"'
-        if isinstance(answer, PublishError):
-            return Refused(f"No queue is bound to {where}. Declare and bind one.")
-        return Declined(f"RabbitMQ did not store a message for {where}. Is the queue full?")
+        try:
+            fates = await self._bounded(lambda _, confirms: confirms.send(messages))
+        except ChannelClosed as refusal:
+            # Only sending each message alone can tell which one did it.
+            if len(messages) == 1:
+                return [refusal]
+            return [(await self._wave([message]))[0] for message in messages]
+        if any(fates):
+            self._declared.clear()
+        return fates
 
     async def close(self) -> None:
         connection, self._connection, self._channel = self._connection, None, None

@@ -88,7 +88,8 @@ class Batcher:
 
     def _take(self) -> list[Arrival]:
         most = min(MAX_JOBS, 1 + int(BUDGET_SECONDS / 2 / self._job_seconds))
-        batch, size = [], 0
+        batch: list[Arrival] = []
+        size = 0
         while self.waiting and len(batch) < most and size < MAX_BYTES:
             arrival = self.waiting.popleft()
             size += len(arrival.delivery.body)

@@ -1,0 +1,104 @@
+"""A channel in confirm mode, and what the broker has said of each message sent on it."""
+
+import asyncio
+from dataclasses import dataclass
+
+from aiormq.abc import AbstractChannel
+from pamqp.commands import Channel
+
+from enlist.broker import frames
+from enlist.errors import EnlistError
+from enlist.job import Message
+from enlist.settings import presentable
+
+
+class Refused(EnlistError):
+    """The broker is there, and will not take this message."""
+
+    exit_code = 3
+
+
+class Declined(Refused):
+    """Its queue is full or has no leader, which passes."""
+
+
+class ChannelClosed(Refused):
+    """One of the messages in flight made the broker close the channel."""
+
+
+@dataclass(slots=True)
+class _Wave:
+    messages: list[Message]
+    fates: list[Refused | None]
+    unanswered: int
+    landed: "asyncio.Future[Exception | None]"
+
+
+def _where(message: Message) -> str:
+    return f'exchange "{message.exchange}" with routing key "{message.routing_key}"'
+
+
+class Confirms:
+    def __init__(self, channel: AbstractChannel, tap: frames.Tap) -> None:
+        self._number, self._tap = channel.number, tap
+        self._frame_max = channel.connection.connection_tune.frame_max or 2**17
+        self._sent = 0
+        self._pending: dict[int, tuple[_Wave, int]] = {}
+        self._returned: set[str | None] = set()
+        self.is_open = True
+        tap.listeners[channel.number] = self._hear
+        self._closing = channel.closing
+        self._closing.add_done_callback(
+            lambda _: self._end(ConnectionError("the connection was closed"))
+        )
+
+    async def send(self, messages: list[Message]) -> list[Refused | None]:
+        """No message in flight may have the id of one of these: returns are matched by id."""
+        data = [frames.publication(self._number, self._frame_max, message) for message in messages]
+        landed = asyncio.get_running_loop().create_future()
+        wave = _Wave(messages, [None] * len(messages), len(messages), landed)
+        self._pending.update({self._sent + 1 + n: (wave, n) for n in range(len(messages))})
+        self._sent += len(messages)
+        self._tap.write(b"".join(data))
+        if error := await landed:
+            raise error
+        return wave.fates
+
+    def _hear(self, index: int, arguments: bytes, header: bytes, _: bytes) -> None:
+        if index == frames.RETURN:  # its confirmation follows
+            self._returned.add(frames.read_properties(header).message_id)
+        elif index == frames.CLOSE:
+            close = Channel.Close()
+            close.unmarshal(arguments)
+            self._end(
+                ChannelClosed(f"RabbitMQ refused the message: {presentable(str(close.reply_text))}")
+            )
+        else:
+            last, is_multiple = int.from_bytes(arguments[:8]), arguments[8] & 1
+            for tag in [t for t in self._pending if t <= last] if is_multiple else [last]:
+                if tag in self._pending:
+                    self._answer(*self._pending.pop(tag), is_stored=index == frames.ACK)
+
+    def _answer(self, wave: _Wave, n: int, is_stored: bool) -> None:
+        message = wave.messages[n]
+        if message.id in self._returned:
+            self._returned.remove(message.id)
+            wave.fates[n] = Refused(
+                f"No queue is bound to {_where(message)}. Declare and bind one."
+            )
+        elif not is_stored:
+            wave.fates[n] = Declined(
+                f"RabbitMQ did not store a message for {_where(message)}. Is the queue full?"
+            )
+        wave.unanswered -= 1
+        if not (wave.unanswered or wave.landed.done()):
+            wave.landed.set_result(None)
+
+    def _end(self, error: Exception) -> None:
+        self.is_open = False
+        if self._tap.listeners.get(self._number) == self._hear:
+            del self._tap.listeners[self._number]
+        for wave, _ in self._pending.values():
+            if not wave.landed.done():
+                wave.landed.set_result(error)
+        self._pending.clear()
