@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--http", metavar="HOST:PORT", default="127.0.0.1:8470", show_default=True)
+@click.option("--http", metavar="HOST:PORT", default="127.0.0.1:8420", show_default=True)
 @with_settings
 def console(settings: "Settings", http: str) -> None:
     """Serve the web console.

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -23,7 +22,6 @@ from enlist.errors import InputError
 
 if TYPE_CHECKING:
     from enlist.job import Job
-    from enlist.model.package import Package
     from enlist.settings import Settings
     from enlist.store.letter_search import Selection
     from enlist.store.sessions import Database
@@ -70,6 +68,8 @@ def _command(
             chosen = {key: value for key in keys if (value := given.pop(key)) not in (None, ())}
             if "" in chosen.values():  # such as a shell variable that was never set
                 raise InputError("A filter is empty. Give it a value, or leave it out.")
+            if any("\ud800" <= c <= "\udfff" for c in " ".join(sys.argv[1:])):
+                raise InputError("An argument is not UTF-8 text. Check the terminal's encoding.")
             state = given.pop("state", None)
             if not (chosen or everything or state or name in ("list", "export")):
                 raise InputError(
@@ -170,17 +170,11 @@ async def export(_: "Settings", home: "Database", selection: "Selection", as_jso
 def _editor(
     settings: "Settings", pairs: tuple[str, ...], removed: tuple[str, ...]
 ) -> Callable[["Job"], dict[str, Any]]:
-    """Edits are checked against the package if it is here; an operator may have no definitions."""
-    from enlist.tasks import load_packages
+    from enlist.client.replay import package_finder
     from enlist.values import Plain, literal
 
     read_assignments(pairs)
-
-    @functools.cache
-    def find(name: str) -> "Package | None":
-        with suppress(InputError):
-            return load_packages(settings, only=[name])[name].package
-        return None
+    find = package_finder(settings)
 
     def edit(job: "Job") -> dict[str, Any]:
         package = find(job.package)
@@ -233,7 +227,7 @@ async def replay(
     try:
         with dead_text.progress() as show_progress:
             async for report in replaying.replay(home, selection, options):
-                show_progress(report.replayed, min(options.limit or report.matched, report.matched))
+                show_progress(report.replayed, report.wanted)
     finally:  # after Ctrl-C or an outage, too, say how far it got
         if report and as_json:
             print_json({**vars(report), "dry_run": options.dry_run})
@@ -248,7 +242,7 @@ async def discard(_: "Settings", home: "Database", selection: "Selection", as_js
     """Put dead letters aside; `restore` undoes it."""
     from enlist.client import letters
 
-    count = await letters.discard(home, selection)
+    count, _at = await letters.discard(home, selection)
     undo = " `enlist dead restore` undoes it." * bool(count)
     text = f"Discarded {counted(count, 'dead letter')}.{undo}"
     print_json({"discarded": count}) if as_json else say(text)

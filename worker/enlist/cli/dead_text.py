@@ -25,9 +25,8 @@ def print_groups(groups: list[dict[str, Any]]) -> None:
     print_table([key.upper() for key in keys], [[group[key] for key in keys] for group in groups])
     largest = groups[0]
     cut = f"; these are the largest {len(groups):,}" if largest["groups"] > len(groups) else ""
-    say(
-        f"\n{counted(largest['total'], 'dead letter')} in {counted(largest['groups'], 'group')}{cut}."
-    )
+    letters = counted(largest["total"], "dead letter")
+    say(f"\n{letters} in {counted(largest['groups'], 'group')}{cut}.")
     return say(f"To look into one: enlist dead show --group {largest['group']}", dim=True)
 
 
@@ -73,7 +72,7 @@ def print_letter(letter: dict[str, Any], body: bytes) -> None:
         _section("Replayed as", letter["edited"])
     if letter["kind"] == "job" and letter["state"] != "replayed":
         lines = [
-            cell(found["task"])
+            cell(found["path"][1:])
             + f" ({found['count']:,} times)" * (found["count"] > 1)
             + " failed, and tasks ran on after it" * (found["state"] == "failed")
             for found in letter["checkpoints"]

@@ -42,6 +42,10 @@ def kind_of(letter: Letter) -> Kind:
     return Kind.FOREIGN if letter.package and letter.reason != "undeliverable" else Kind.UNREADABLE
 
 
+def job_of(letter: Letter) -> wire.Job | None:
+    return wire.decode(letter.job or letter.body, letter.job_id) if letter.digest else None
+
+
 def read_since(text: str) -> datetime:
     """A time ago, or a moment, which is local unless it has an offset."""
     with suppress(ValueError, OverflowError):
@@ -100,7 +104,7 @@ async def describe(home: Database, letter: Letter) -> dict[str, Any]:
     if letter.has_checkpoints and letter.job_id:
         async with home.session() as db:
             committed = await checkpoints.summary(db, letter.job_id)
-    job = wire.decode(letter.job or letter.body, letter.job_id) if kind is Kind.JOB else None
+    job = job_of(letter)
     return exported(letter) | {
         "kind": kind,
         "closed_at": letter.closed_at,
@@ -108,14 +112,14 @@ async def describe(home: Database, letter: Letter) -> dict[str, Any]:
         "attempts": from_json(letter.attempts),
         "properties": from_json(letter.properties),
         "checkpoints": [
-            {"task": path[1:], "state": state, "count": count}
+            {"path": path, "state": state, "count": count}
             for path, state, count in committed
             if state in ("done", "failed")
         ],
     }
 
 
-async def discard(home: Database, selection: Selection) -> int:
+async def discard(home: Database, selection: Selection) -> tuple[int, datetime]:
     """The receipts stay dead, so that a late copy of a discarded job does not run."""
     async with home.session() as db:
         return await letter_search.move(db, replace(selection, state="open"), "discarded")
@@ -123,4 +127,5 @@ async def discard(home: Database, selection: Selection) -> int:
 
 async def restore(home: Database, selection: Selection) -> int:
     async with home.session() as db:
-        return await letter_search.move(db, replace(selection, state="discarded"), "open")
+        count, _ = await letter_search.move(db, replace(selection, state="discarded"), "open")
+    return count

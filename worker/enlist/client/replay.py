@@ -1,8 +1,10 @@
 """Replaying dead letters, for the command and the console alike."""
 
+import functools
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import uuid4
@@ -14,10 +16,13 @@ from enlist.broker.properties import copyable
 from enlist.client.letters import BATCH_ROWS, Kind, kind_of
 from enlist.errors import Hopeless, InputError, Unknown
 from enlist.job import Job, Message, Unreadable
+from enlist.model.package import Package
+from enlist.settings import Settings
 from enlist.store import checkpoints, letter_search, replays
 from enlist.store.letter_search import Letter, Selection
 from enlist.store.replays import Replay
 from enlist.store.sessions import Database, Session
+from enlist.tasks import load_packages
 from enlist.values import from_json
 
 LISTED = 100  # a report names this many new ids, and this many reasons for leaving letters
@@ -37,6 +42,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.resume and self.from_start:
             raise InputError("--resume and --from-start contradict each other. Give one.")
+        if self.limit is not None and self.limit < 1:
+            raise InputError("--limit must be at least 1.")
         if self.rate is not None and not 0 < self.rate < 1e9:
             raise InputError("--rate must be a number of letters a second above 0, such as 50.")
 
@@ -44,6 +51,7 @@ class Options:
 @dataclass
 class Report:
     matched: int = 0
+    wanted: int = 0  # as many of those as the limit allows
     replayed: int = 0
     left: int = 0
     refusals: dict[str, dict[str, Any]] = field(default_factory=dict)  # by why: count and example
@@ -56,6 +64,18 @@ class Report:
         if why in self.refusals or len(self.refusals) < LISTED:
             first = {"count": 0, "letter": letter.id, "id": letter.job_id}
             self.refusals.setdefault(why, first)["count"] += 1
+
+
+def package_finder(settings: Settings) -> Callable[[str], Package | None]:
+    """An edit is checked against its package if that is here; an operator may have none."""
+
+    @functools.cache
+    def find(name: str) -> Package | None:
+        with suppress(InputError):
+            return load_packages(settings, only=[name])[name].package
+        return None
+
+    return find
 
 
 def prepare(letter: Letter, options: Options) -> Replay:
@@ -116,20 +136,22 @@ def _job(replay: Replay, options: Options) -> Job:
 
 
 async def replay(home: Database, selection: Selection, options: Options) -> AsyncIterator[Report]:
-    """Replay the oldest first. Yields the report so far after each commit; stop at any of them."""
-    report, started = Report(), time.monotonic()
+    """Replay the oldest first. Yields the report so far, often; the caller may stop at any."""
+    report, due = Report(), time.monotonic()
     async with home.session() as db:
         report.matched, highest = await letter_search.extent(db, selection)
     if options.body is not None and report.matched > 1:
         raise InputError(f"--body repairs one letter, and {report.matched:,} match. Use --letter.")
+    wanted = report.wanted = min(options.limit or report.matched, report.matched)
     yield report
     # A job that dies again meanwhile has a higher id, and waits for the next replay.
     selection = replace(selection, until=highest)
     rate = None if options.dry_run else options.rate
-    wanted = min(options.limit or report.matched, report.matched)
     while report.replayed < wanted and report.replayed + report.left < report.matched:
-        if rate:
-            await anyio.sleep(max(0, started + report.replayed / rate - time.monotonic()))
+        if (now := time.monotonic()) < due:
+            await anyio.sleep(min(due - now, 0.2))
+            yield report
+            continue
         size = min(BATCH_ROWS, wanted - report.replayed, int(rate / 10) or 1 if rate else wanted)
         async with home.transaction() as db:
             # Whoever waits for these locks then finds the letters closed, and passes them by.
@@ -140,6 +162,7 @@ async def replay(home: Database, selection: Selection, options: Options) -> Asyn
                 return
             count = await _replay_batch(db, letters, options, report)
         report.replayed += count
+        due = now + count / rate if rate else now  # a stall earns no burst
         selection = replace(selection, after=letters[-1].id)
         yield report
 

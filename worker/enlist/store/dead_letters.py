@@ -1,11 +1,13 @@
 """Making dead letters."""
 
 import hashlib
-import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from enlist.job import Unreadable, decode
 from enlist.settings import presentable
+from enlist.store.causes import fold
 from enlist.store.sessions import Session
 from enlist.values import to_json
 
@@ -27,15 +29,6 @@ ADD = """
            coalesce(jsonb_agg(details ORDER BY number), '[]') FROM history
 """
 
-_VARYING = [
-    (re.compile(r"(?<=\)=\().*(?=\))|(?<=Failing row contains \().*(?=\))"), "…"),
-    (re.compile(r"(?<=: )\"[^\"]*\"|(?<= is )\"[^\"]*\""), '"…"'),  # a quoted value, not a name
-    (re.compile(r"[\w.+-]{1,64}@[\w-]+\.[\w.-]+"), "…@…"),
-    (re.compile(r"\b[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\b"), "#"),
-    (re.compile(r"\b(?=\w*\d)\w{12,}\b|-?\b(?=[a-fA-F]*\d)[0-9a-fA-F]+\b|\d+"), "#"),
-    (re.compile(r"#([.,:T -]?#)+"), "#"),
-]
-
 
 @dataclass(slots=True)
 class DeadLetter:
@@ -50,16 +43,6 @@ class DeadLetter:
     task: str | None = None
     exchange: str = ""
     job: bytes | None = None
-
-
-def fold(error: str, job_id: str | None = None) -> str:
-    """An error without the ids and numbers that differ between failures of one cause."""
-    cause = error[:500].partition("\n")[0]
-    if job_id and len(job_id) >= 4:
-        cause = re.sub(rf"(?<!\w){re.escape(job_id)}(?!\w)", "#", cause)
-    for pattern, replacement in _VARYING:
-        cause = pattern.sub(replacement, cause)
-    return cause[:200]
 
 
 async def bury(db: Session, letter: DeadLetter) -> bool:
@@ -80,8 +63,11 @@ async def add(db: Session, letter: DeadLetter, *, owns_receipt: bool) -> bool:
     ):
         return False
     error = presentable(letter.error)
-    cause = fold(error, job_id)
-    group = hashlib.sha256(to_json([letter.package, letter.task, cause])).hexdigest()[:8]
+    values: list[object] = [job_id]
+    with suppress(Unreadable):
+        values += decode(letter.job or letter.body, job_id).parameters.values()
+    cause = fold(error, values)
+    group = hashlib.sha256(to_json([letter.package, letter.task, cause])).hexdigest()[:10]
     await db.execute(
         ADD,
         *(job_id, letter.digest, letter.package, letter.task, letter.reason, error, cause, group),

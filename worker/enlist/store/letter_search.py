@@ -19,15 +19,17 @@ _CONDITIONS = {
     "letters": "id = ANY({0})",
     "after": "id > {0}",
     "until": "id <= {0}",
-    "search": """(strpos(lower(concat_ws(' ', job_id, package, task, reason, error)), lower({0})) > 0
-                  OR position(convert_to({0}, 'UTF8') IN body) > 0)""",
+    "closed_at": "closed_at = {0}",
+    "search": """(position(convert_to({0}, 'UTF8') IN body) > 0 OR
+        strpos(lower(concat_ws(' ', job_id, package, task, reason, error)), lower({0})) > 0)""",
 }
 
 # The counting reads only an index; each group's words come from its latest letter.
 GROUPS = """
     SELECT g.*, package, task, reason, cause, error FROM (
         SELECT group_id AS "group", count(*), min(created_at) AS first, max(created_at) AS last,
-               max(id) AS letter, count(*) OVER () AS groups, (sum(count(*)) OVER ())::bigint AS total
+               max(id) AS letter, count(*) OVER () AS groups,
+               (sum(count(*)) OVER ())::bigint AS total, max(max(id)) OVER () AS newest
         FROM enlist.dead_letters WHERE {where} GROUP BY 1 ORDER BY 2 DESC, 5 DESC LIMIT {limit:d}
     ) g JOIN enlist.dead_letters ON id = letter ORDER BY count DESC, letter DESC
 """
@@ -49,8 +51,12 @@ BATCH = f"""
 """
 # Everyone locks letters in the order of their ids, so two people never deadlock.
 MOVE = """
-    UPDATE enlist.dead_letters SET state = {state}, closed_at = CASE WHEN {state} <> 'open' THEN now() END
-    WHERE id IN (SELECT id FROM enlist.dead_letters WHERE {where} ORDER BY id FOR UPDATE)
+    WITH moved AS (
+        UPDATE enlist.dead_letters
+        SET state = {state}, closed_at = CASE WHEN {state} <> 'open' THEN now() END
+        WHERE id = ANY (ARRAY(
+            SELECT id FROM enlist.dead_letters WHERE {where} ORDER BY id FOR UPDATE)) RETURNING 1)
+    SELECT count(*), now() FROM moved
 """
 
 
@@ -68,6 +74,7 @@ class Selection:
     letters: Sequence[int] = ()
     after: int | None = None
     until: int | None = None
+    closed_at: datetime | None = None
 
     def where(self) -> tuple[str, list[Any]]:
         given = {name: value for name, value in vars(self).items() if value not in (None, (), [])}
@@ -116,7 +123,7 @@ async def _rows(db: Session, query: str, selection: Selection, **parts: Any) -> 
 
 
 async def groups(db: Session, selection: Selection, limit: int) -> list[dict[str, Any]]:
-    """The largest groups. Each row also has the number of all `groups`, and their `total`."""
+    """The largest groups. Each also tells of all: how many `groups`, their `total` and `newest`."""
     return [dict(row) for row in await _rows(db, GROUPS, selection, limit=limit)]
 
 
@@ -139,7 +146,9 @@ async def batch(
     return [Letter(*row) for row in await _rows(db, BATCH, selection, limit=limit, **parts)]
 
 
-async def move(db: Session, selection: Selection, state: str) -> int:
+async def move(db: Session, selection: Selection, state: str) -> tuple[int, datetime]:
+    """How many moved, and the `closed_at` that they share, by which an undo finds them."""
     where, values = selection.where()
-    tag = await db.execute(MOVE.format(where=where, state=f"${len(values) + 1}"), *values, state)
-    return int(tag.split()[1])
+    query = MOVE.format(where=where, state=f"${len(values) + 1}")
+    count, now = await db.fetchrow(query, *values, state)
+    return count, now

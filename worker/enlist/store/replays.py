@@ -23,8 +23,8 @@ CARRY_OVER = """
 """
 SEND = """
     INSERT INTO enlist.outbox (message_id, package, exchange, routing_key, body, headers, sender)
-    SELECT * FROM unnest(
-        $1::text[], $2::text[], $3::text[], $4::text[], $5::bytea[], $6::text[]::jsonb[], $7::text[])
+    SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::bytea[],
+                         $6::text[]::jsonb[], $7::text[])
 """
 
 
