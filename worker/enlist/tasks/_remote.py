@@ -97,7 +97,8 @@ def _ftp(url: SplitResult, sink: Sink) -> None:
 
     # fsspec's own reading needs the right to list the folder.
     path = unquote(url.path[1:])
-    with closing(_open(url, **_login(url, 21), timeout=SILENT_SECONDS).ftp) as ftp:
+    files = _open(url, **_login(url, 21), timeout=SILENT_SECONDS)  # hangs up once it is dropped
+    with closing(files.ftp) as ftp:
         ftp.voidcmd("TYPE I")
         with suppress(ftplib.error_perm):  # not every server knows SIZE
             sink.total = ftp.size(path)
@@ -134,7 +135,11 @@ def _s3(url: SplitResult, sink: Sink) -> None:
     _library("s3fs", "s3")
     login = _login(url, 0)
     files = _open(url, key=login["username"], secret=login["password"], use_listings_cache=False)
-    with files.open(f"{url.hostname}{unquote(url.path)}", cache_type="none") as remote:
+    try:
+        remote = files.open(f"{url.hostname}{unquote(url.path)}", cache_type="none")
+    except FileNotFoundError:
+        raise TaskError("there is no such bucket or key") from None
+    with remote:
         if remote.details["type"] != "file":
             raise TaskError("it is a folder")
         sink.total = remote.size

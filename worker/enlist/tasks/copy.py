@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property, partial
+from typing import Literal
 
 import anyio
 from asyncpg.types import Attribute, Type
@@ -162,7 +163,7 @@ async def _pipe(
     progress: Callable[[int, int | None], None],
 ) -> int:
     """Neither COPY is `watched`: each may wait long for the other, and would look silent."""
-    form = "binary" if is_binary else "text"
+    form: Literal["binary", "text"] = "binary" if is_binary else "text"
     send, receive = anyio.create_memory_object_stream[bytes](4)
     errors: list[Exception] = []
 

@@ -73,7 +73,7 @@ class Download(Task):
                 part.publish()
         except Exception as error:
             # Each library has errors of its own, and some quote the URL.
-            why = re.sub(r"\?\S+", "", str(error)).rstrip(".") or "the connection was cut"
+            why = re.sub(r"\?\S+", "", str(error)).rstrip(".: ") or "the connection was cut"
             for secret in filter(None, (url.password, unquote(url.password or ""))):
                 why = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", why)
             shown = f"{url.scheme}://{address(url.geturl())}"
@@ -118,7 +118,7 @@ def _split(text: str) -> SplitResult:
 
 
 class _Part:
-    """The file while it grows. Where the system allows, it has no name, so a kill leaves nothing."""
+    """The file while it grows. If the system allows, it has no name, so a kill leaves nothing."""
 
     def __init__(self, path: Path, owner: str, progress: Callable[..., object]) -> None:
         self.size, self.digest = 0, hashlib.sha256()
