@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from enlist.client.asynchronous import AsyncClient
     from enlist.client.blocking import Client
     from enlist.model.functions import package
-    from enlist.runtime.testing import run
+    from enlist.runtime.testing import run, run_async
     from enlist.tasks._context import Context
 
 # Imported on first use, so that `enlist --help` and a producer load only what they need.
@@ -19,6 +19,7 @@ _LAZY = {
     "Context": "tasks._context",
     "package": "model.functions",
     "run": "runtime.testing",
+    "run_async": "runtime.testing",
 }
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Unreachable",
     "package",
     "run",
+    "run_async",
 ]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import Any
+from uuid import UUID
 
 import msgspec
 
@@ -82,18 +83,18 @@ def _is_name(text: object) -> bool:
 
 def read_id(value: object) -> str:
     """An id is text, or an integer taken as its digits."""
-    text = str(value) if type(value) is int else value
+    text = str(value) if type(value) is int or isinstance(value, UUID) else value
     if not isinstance(text, str) or not _is_name(text):
+        shown = brief(value) if isinstance(value, str) else repr(value)[:80]
         raise ValueError(
-            f"the id {brief(value)} must be an integer, or text of 1 to {MAX_ID_BYTES} bytes "
-            "without NUL"
+            f"the id {shown} must be an integer, or text of 1 to {MAX_ID_BYTES} bytes without NUL"
         )
     return text
 
 
 def _is_too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(MAX_NESTING):
         inner = (c.values() if type(c) is dict else c for c in level if type(c) in (dict, list))
         level = [item for items in inner for item in items if type(item) in (dict, list)]
         if not level:
@@ -173,7 +174,7 @@ def encode_body(document: object) -> bytes:
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from None
     if b"null" in body:  # which is what the encoder makes of NaN
-        _refuse_non_finite(document)
+        _refuse_non_finite(msgspec.to_builtins(document, enc_hook=str))
     if len(body) > MAX_BODY_BYTES or body.count(b"{") + body.count(b"[") > MAX_NESTING:
         read_body(body)
     return body
@@ -185,13 +186,13 @@ def encode(
     """The body of a job. Raises `InputError` for one that a worker would refuse to read."""
     try:
         if not _is_name(package):
-            raise ValueError("the package's name must be text")
+            raise ValueError(f"the package's name must be text of 1 to {MAX_ID_BYTES} bytes")
         if not isinstance(parameters, dict):
             raise ValueError("the parameters must be a dict of names and values")
         document = {"id": read_id(job_id), "package": package, "parameters": parameters}
         return encode_body({**document, "scheduled_at": scheduled_at} if scheduled_at else document)
     except ValueError as error:
-        raise InputError(f"Cannot submit {brief(package)}: {error}.") from None
+        raise InputError(f"Cannot submit {brief(str(package))}: {error}.") from None
 
 
 def read_queue_name(name: str, limit: int = 200) -> str:

@@ -14,7 +14,7 @@ from enlist import job as wire
 from enlist.broker.publisher import Publisher
 from enlist.client import drivers
 from enlist.client.batches import Batch, Id, IdRule, Row, batches, constant, prepare
-from enlist.errors import InputError, JobFailed
+from enlist.errors import InputError, JobFailed, Outage, Unreachable
 from enlist.settings import Settings, load_settings
 from enlist.values import seconds
 
@@ -200,8 +200,10 @@ class AsyncClient:
                 home.transaction() as db,
             ):
                 yield db
-        except TimeoutError as error:
-            raise home.outage(error) from None
+        except (TimeoutError, Outage) as error:
+            # An `Outage` that rose through a task would pause that task's worker.
+            why = error if isinstance(error, Outage) else home.outage(error)
+            raise Unreachable(str(why)) from None
         except (asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError):
             raise InputError(f"{home.title} has no enlist schema. Run: enlist migrate") from None
         except asyncpg.InsufficientPrivilegeError as error:

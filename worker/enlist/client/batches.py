@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
+from uuid import UUID
 
 from enlist import job as wire
 from enlist import tracing
@@ -15,7 +16,7 @@ BATCH_JOBS = 1000
 BATCH_BYTES = 4 * 2**20
 
 Row: TypeAlias = Mapping[str, Any]
-Id: TypeAlias = str | int
+Id: TypeAlias = str | int | UUID
 IdRule: TypeAlias = str | Callable[[Any], Id] | None
 
 

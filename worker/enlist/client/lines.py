@@ -24,7 +24,7 @@ def read_lines(
     """
     read_id = id_reader(ids)
     for number, line in enumerate(iter(lambda: file.readline(wire.MAX_BODY_BYTES + 1), ""), 1):
-        if line.isspace():
+        if line.isspace() and len(line) <= wire.MAX_BODY_BYTES:
             continue
         try:
             job_id, parameters = _read(line, name, package)

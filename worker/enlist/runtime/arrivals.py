@@ -68,7 +68,7 @@ class Reader:
         try:
             job = arrival.job = self._job(arrival)
             if arrival.queue != source:
-                raise _given_up(delivery.properties.headers or {})
+                raise _given_up(delivery.headers)
             plan = self._catalog[job.package]
             arrival.variables, arrival.plan = plan.package.bind(job.parameters), plan
             arrival.is_new = plan.is_atomic and not delivery.is_redelivered
@@ -82,12 +82,13 @@ class Reader:
         return arrival
 
     def _job(self, arrival: Arrival) -> Job:
-        body, found = arrival.delivery.body, arrival.delivery.properties
+        delivery = arrival.delivery
         package = self._consumers.get(arrival.queue)
-        if package and wire.JOB_HEADER not in (found.headers or {}):
+        if package and wire.JOB_HEADER not in delivery.headers:
             arrival.is_mapped = True
-            return _mapped(package, body, found.message_id, properties.plain(found.headers or {}))
-        job = wire.decode(body, found.message_id)
+            headers = properties.plain(delivery.headers)
+            return _mapped(package, delivery.body, delivery.message_id, headers)
+        job = wire.decode(delivery.body, delivery.message_id)
         if package and job.package != package.name:
             raise Unreadable("unreadable", f'this queue runs only "{package.name}"', job.id)
         return job

@@ -3,9 +3,10 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager
 from datetime import datetime
+from itertools import islice
 from typing import Any, TypeVar
 from uuid import UUID, uuid5
 
@@ -19,8 +20,8 @@ from enlist.tasks.submit import submit_job
 T = TypeVar("T")
 
 _KEYS = UUID("6f1c5d0e-8a0b-4b53-9c55-3d1e6c7a42f0")
-_WITH_QUERY = ("execute", "executemany", "fetch", "fetchrow", "fetchval", "fetchmany", "prepare")
-_COPIES = ("copy_from_query", "copy_from_table", "copy_to_table", "copy_records_to_table")
+_TABLE_COPIES = ("copy_from_table", "copy_to_table", "copy_records_to_table")
+_ROWS_AT_ONCE = 10_000
 
 
 def _vet(query: str) -> bool:
@@ -88,12 +89,14 @@ class Context:
                 raise TaskError("The task has ended, so its context no longer works.")
             return await action()
 
-    def revoke(self) -> None:
+    def revoke(self) -> bool:
+        """Returns whether a call is still under way."""
         self._is_live = False
         if self._turn.locked():
             # Code that outlived its task is still using a session, which must serve no other job.
             for session in self._step.db.sessions():
                 session.is_spoiled = True
+        return self._turn.locked()
 
 
 class Connection:
@@ -159,25 +162,21 @@ class Connection:
     def is_in_transaction(self) -> bool:
         return True
 
-    def __getattr__(self, name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
-        if name not in (*_WITH_QUERY, *_COPIES):
+    async def fetchmany(self, query: str, *args: Any, **options: Any) -> list[Any]:
+        return list(await self._copy("fetchmany", query, (query, *args), options))
+
+    async def copy_from_query(self, query: str, *args: Any, **options: Any) -> Any:
+        return await self._copy("copy_from_query", f"({query}\n)", (query, *args), options)
+
+    def _copy(self, method: str, query: str | None, args: Any, options: Any) -> Awaitable[Any]:
+        return self._on_session(lambda s: _noting(s, getattr(s, method)(*args, **options)), query)
+
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+        if name not in _TABLE_COPIES:
             raise AttributeError(
                 f"ctx.db has no {name}: Enlist owns the connection and its transaction."
             )
-
-        async def call(first: str, *args: Any, **options: Any) -> Any:
-            query = (
-                f"({first}\n)"
-                if name == "copy_from_query"
-                else first
-                if name in _WITH_QUERY
-                else None
-            )
-            return await self._on_session(
-                lambda s: _noting(s, getattr(s, name)(first, *args, **options)), query
-            )
-
-        return call
+        return lambda *args, **options: self._copy(name, None, args, options)
 
 
 async def _noting(session: Session, call: Awaitable[T]) -> T:
@@ -214,21 +213,21 @@ class _Cursor:
     """Await it for asyncpg's cursor, or iterate over it for the rows."""
 
     def __init__(self, connection: Connection, query: str, args: Any, options: Any) -> None:
-        self._prefetch = options.pop("prefetch", None) or 50
+        self.prefetch = options.pop("prefetch", None) or 50
         self._connection, self._query, self._args, self._options = connection, query, args, options
 
-    async def _open(self) -> _Guarded:
+    async def open(self) -> _Guarded:
         async def open_on(session: Session) -> Any:
             return await session.watched(session.cursor(self._query, *self._args, **self._options))
 
         return _Guarded(await self._connection._on_session(open_on, self._query), self._connection)
 
     def __await__(self) -> Any:
-        return self._open().__await__()
+        return self.open().__await__()
 
     async def __aiter__(self) -> AsyncIterator[Any]:
-        cursor = await self._open()
-        while rows := await cursor.fetch(self._prefetch):
+        cursor = await self.open()
+        while rows := await cursor.fetch(self.prefetch):
             for row in rows:
                 yield row
 
@@ -236,13 +235,18 @@ class _Cursor:
 class Blocking:
     """The blocking form of a context, and of all that it hands out, for a task in a thread."""
 
-    def __init__(self, target: Any, loop: asyncio.AbstractEventLoop) -> None:
-        self._target, self._loop = target, loop
+    def __init__(self, target: Any, loop: asyncio.AbstractEventLoop, prefetch: int = 0) -> None:
+        self._target, self._loop, self._prefetch = target, loop, prefetch
 
     def _finish(self, value: Any) -> Any:
+        if isinstance(value, _Cursor):
+            return Blocking(self._finish(value.open())._target, self._loop, value.prefetch)
         if inspect.iscoroutine(value):
+            if asyncio._get_running_loop() is self._loop:  # to wait here would stop every job
+                value.close()
+                raise TaskError("ctx cannot be used by a callback that one of its own calls runs.")
             value = asyncio.run_coroutine_threadsafe(value, self._loop).result()
-        is_ours = isinstance(value, Connection | _Guarded | _Cursor) or hasattr(value, "__aenter__")
+        is_ours = isinstance(value, Connection | _Guarded) or hasattr(value, "__aenter__")
         return Blocking(value, self._loop) if is_ours else value
 
     def __getattr__(self, name: str) -> Any:
@@ -251,6 +255,18 @@ class Blocking:
             return self._finish(value)
         return lambda *args, **options: self._finish(value(*args, **options))
 
+    # These two draw their rows in this thread. On the loop, a slow generator would stop every job.
+
+    def executemany(self, *args: Any, **options: Any) -> None:
+        for rows in _portions(args[-1]):
+            self._finish(self._target.executemany(*args[:-1], rows, **options))
+
+    def copy_records_to_table(self, table_name: str, *, records: Any, **options: Any) -> str:
+        copy, count = self._target.copy_records_to_table, 0
+        for rows in _portions(records):
+            count += int(self._finish(copy(table_name, records=rows, **options)).split()[1])
+        return f"COPY {count}"
+
     def __enter__(self) -> Any:
         return self._finish(self._target.__aenter__())
 
@@ -258,6 +274,10 @@ class Blocking:
         return self._finish(self._target.__aexit__(*error))
 
     def __iter__(self) -> Iterator[Any]:
-        cursor = self._finish(self._target._open())
-        while rows := cursor.fetch(self._target._prefetch):
+        while rows := self.fetch(self._prefetch):
             yield from rows
+
+
+def _portions(rows: Iterable[Any]) -> Iterator[list[Any]]:
+    left = iter(rows)
+    return iter(lambda: list(islice(left, _ROWS_AT_ONCE)), [])

@@ -5,12 +5,13 @@ import contextvars
 import inspect
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import anyio
+import asyncpg
 from pydantic import Field
 
 from enlist.errors import TaskError, suggest
@@ -26,7 +27,7 @@ STOP_SECONDS = 1
 
 class _Callee:
     function: Callable[..., Any]
-    types: dict[str, str | None]
+    types: dict[str, str | None] = {}
     is_async: bool
 
 
@@ -67,7 +68,8 @@ class Python(Task):
 
     def use(self, function: Callable[..., Any]) -> None:
         self.target.function = function
-        self.target.is_async = inspect.iscoroutinefunction(inspect.unwrap(function))
+        layers = function, inspect.unwrap(function), type(function).__call__
+        self.target.is_async = any(map(inspect.iscoroutinefunction, layers))
 
     def reads(self) -> Iterable[tuple[str, str]]:
         return template_reads(with_=self.with_)
@@ -90,14 +92,17 @@ class Python(Task):
         try:
             result = await self._call(context, arguments)
         finally:
-            context.revoke()
+            was_busy = context.revoke()
+        if was_busy:
+            raise TaskError(f"{self.python} returned with a query still running. Await it.")
         if context.refusal:
             raise context.refusal
         for session in step.db.sessions():
             if session.last_error:  # raises if the error was swallowed outside a savepoint
                 await session.execute("SELECT")
                 session.last_error = None
-        for name, value in zip(self.into, self._unpack(result), strict=False):
+        values = self._unpack(_without_records(result)) if self.into else []
+        for name, value in zip(self.into, values, strict=True):
             try:
                 to_json(value)
             except (TypeError, ValueError, RecursionError) as error:
@@ -108,13 +113,13 @@ class Python(Task):
 
     def _unpack(self, result: Any) -> list[Any]:
         is_bare = len(self.into) == 1 and self.into[0] in ("result", "result_")
-        if hasattr(result, "keys") and not is_bare and all(name in result for name in self.into):
+        if isinstance(result, Mapping) and not is_bare and result.keys() >= {*self.into}:
             return [result[name] for name in self.into]
-        if len(self.into) <= 1:
+        if len(self.into) == 1:
             return [result]
         if not isinstance(result, tuple | list) or len(result) != len(self.into):
             raise TaskError(
-                f'"into" needs a tuple or a dict of {", ".join(self.into)}, not {brief(result)}.'
+                f'"into" needs a tuple or a dict of {", ".join(self.into)}, not {result!r:.80}.'
             )
         return list(result)
 
@@ -156,12 +161,20 @@ class Python(Task):
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([task], timeout=STOP_SECONDS)
             raise
+        if inspect.isgenerator(result):
+            raise TaskError(f"{self.python} returned a generator, which never ran. Return a list.")
         if inspect.iscoroutine(result):
             result.close()
             raise TaskError(f"{self.python} returned a coroutine, which never ran. Await it.")
         if error:
             raise _with_traceback(error)
         return result
+
+
+def _without_records(value: Any) -> Any:
+    if isinstance(value, asyncpg.Record | dict):
+        return {key: _without_records(item) for key, item in value.items()}
+    return [_without_records(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _with_traceback(error: BaseException) -> Exception:

@@ -11,6 +11,7 @@ CREATE TABLE enlist.receipts (
     changed_at timestamptz NOT NULL DEFAULT now()
 );
 CREATE INDEX receipts_finished ON enlist.receipts (changed_at) WHERE state IN ('done', 'cancelled');
+CREATE INDEX receipts_retrying ON enlist.receipts (package) WHERE state = 'pending' AND attempts > 0;
 
 -- Failed attempts. A dead letter takes them over as its history.
 CREATE TABLE enlist.attempts (
@@ -43,6 +44,16 @@ CREATE TABLE enlist.outbox (
 CREATE INDEX outbox_due ON enlist.outbox (due_at);
 CREATE INDEX outbox_jobs ON enlist.outbox (message_id);
 
+-- Under `enlist.run` a test's messages come here instead, where no worker looks.
+CREATE TABLE enlist.rehearsed (rehearsal text NOT NULL, message enlist.outbox NOT NULL);
+CREATE FUNCTION enlist.rehearse() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO enlist.rehearsed VALUES (current_setting('enlist.rehearsal'), NEW);
+    RETURN NULL;
+END $$;
+CREATE TRIGGER rehearse BEFORE INSERT ON enlist.outbox FOR EACH ROW
+WHEN (current_setting('enlist.rehearsal', true) <> '') EXECUTE FUNCTION enlist.rehearse();
+
 CREATE TABLE enlist.dead_letters (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     state text NOT NULL DEFAULT 'open',  -- open, replayed or discarded
@@ -61,10 +72,12 @@ CREATE TABLE enlist.dead_letters (
     job bytea,  -- the job that another system's message was mapped to
     attempts jsonb NOT NULL,
     created_at timestamptz NOT NULL DEFAULT now(),
-    closed_at timestamptz
+    closed_at timestamptz,
+    replayed_as text COLLATE "C",  -- the job's id, if it was replayed under another
+    edited bytea  -- what was sent in place of the body, if it was edited
 );
 CREATE INDEX dead_letters_jobs ON enlist.dead_letters (job_id);
-CREATE INDEX dead_letters_groups ON enlist.dead_letters (state, group_id, id);
+CREATE INDEX dead_letters_groups ON enlist.dead_letters (state, group_id, id) INCLUDE (created_at);
 
 -- The outcome of a transaction over several databases, until all of them have followed it.
 CREATE TABLE enlist.decisions (
@@ -152,7 +165,7 @@ BEGIN
     IF jsonb_typeof(parameters) <> 'object' THEN
         RAISE invalid_parameter_value USING
             MESSAGE = 'a job''s parameters must be a JSON object of names and values';
-    ELSIF parameters @? 'strict $.**{65}' THEN
+    ELSIF parameters @? 'strict $.**{63} ? (@.type() == "object" || @.type() == "array")' THEN
         RAISE program_limit_exceeded USING MESSAGE = 'a job may be nested at most 64 levels deep';
     END IF;
     id := coalesce(id, gen_random_uuid()::text);
