@@ -65,7 +65,7 @@ services:
     command: [console, --http, "0.0.0.0:8420"]
     environment:
       <<: *settings
-      ENLIST_CONSOLE_TOKEN: ${ENLIST_CONSOLE_TOKEN:-}
+      ENLIST_CONSOLE_TOKEN: ${ENLIST_CONSOLE_TOKEN:-enlist-on-loopback}
     ports: ["127.0.0.1:8420:8420"]
     healthcheck:
       <<: *checks

@@ -75,7 +75,7 @@ async def test_a_newcomer_follows_the_guide_breaks_a_file_and_adds_a_database(us
     await user.enlist("submit", "ship", "--wait")
     assert column(settings()["connections"]["fulfilment"], "SELECT * FROM shipped") == ["tea"]
     console = re.search(r"console is at (\S+)", dev.log)[1]
-    async with aiohttp.request("GET", f"{console}/packages/ship") as page:
+    async with aiohttp.request("GET", f"{console}/packages?name=ship") as page:
         assert "fulfilment" in await page.text()
 
     assert await dev.stop(signal.SIGINT) == 0

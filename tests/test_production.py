@@ -209,8 +209,7 @@ async def test_the_documented_grants_are_enough(project, servers):
         await ask(
             f"SELECT enlist.submit('both', id => '{is_fast}'), enlist.submit('bad')", "producer"
         )
-        log = (await project.burst()).text
-        assert "permission denied" not in log or "fast path" in log
+        assert "permission denied" not in (await project.burst()).text
         assert await ask(procedures, method="fetchval") == is_fast
         await ask(for_speed)
     total = "SELECT sum(n) FROM marks"
@@ -225,7 +224,8 @@ async def test_the_commands_of_the_compose_file_work_without_docker(project):
     services = YAML(typ="safe").load(REPOSITORY / "docker-compose.yml")["services"]
     assert all(p.startswith("127.0.0.1:") for s in services.values() for p in s.get("ports", []))
     project.env["ENLIST_DEFINITIONS"] = str(REPOSITORY / "definitions" / "shop")
-    project.env["ENLIST_CONSOLE_TOKEN"] = uuid.uuid4().hex
+    token = services["console"]["environment"]["ENLIST_CONSOLE_TOKEN"]
+    project.env["ENLIST_CONSOLE_TOKEN"] = token.partition(":-")[2].rstrip("}")
     await project.enlist(*services["migrate"]["command"])
     for name in ("worker", "console"):
         *command, address = services[name]["command"]

@@ -77,7 +77,8 @@ class Development:
         try:
             self._settings = load_settings(**self._given)
             # In a new process, since this one could not forget the modules that it had imported.
-            command = [sys.executable, "-B", "-P", "-m", __name__, self._settings.definitions]
+            folder = str(self._settings.definitions)
+            command = [sys.executable, "-B", "-P", "-m", __name__, folder]
             checked = await anyio.run_process(command, check=False, start_new_session=True)
             if checked.returncode:
                 raise InputError(checked.stderr.decode(errors="replace").strip())
@@ -90,19 +91,19 @@ class Development:
         await self._end_worker()
         # Cached bytecode would hide an edit that keeps a file's size, within the same second.
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
-        options = ["--grace", "2s", "--definitions", str(self._settings.definitions)]
+        options = ["--grace", "2s", "--definitions", folder]
         self._worker = Process([*ENLIST, "worker", *options], None, env=environment)
 
     async def _private_databases(self, names: list[str]) -> dict[str, str]:
         """One for each of these connections that the user's settings lack."""
         own = load_settings(find_dev=False).connections
-        lacking = [name for name in names if name != HOME and name not in own]
+        lacking = {name: f"db_{name}"[:63] for name in names if name != HOME and name not in own}
         async with Databases(self._settings) as databases, databases.home.session() as db:
-            for name in lacking:
-                if not await db.fetchval("SELECT true FROM pg_database WHERE datname = $1", name):
-                    await db.execute(f"CREATE DATABASE {quote_name(name)}")
+            for name, database in lacking.items():
+                if not await db.fetchval("SELECT 1 FROM pg_database WHERE datname = $1", database):
+                    await db.execute(f"CREATE DATABASE {quote_name(database)}")
                     self._tell(f'Created a private database for the connection "{name}".')
-        return {name: self._postgres.url_for(name) for name in lacking}
+        return {name: self._postgres.url_for(database) for name, database in lacking.items()}
 
     async def _announce(self, connections: dict[str, str]) -> None:
         """Give the settings to the console, and to other commands."""

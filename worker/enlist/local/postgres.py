@@ -1,5 +1,6 @@
 """A private PostgreSQL server."""
 
+import fcntl
 import os
 import pwd
 import shutil
@@ -53,7 +54,9 @@ class Postgres(Server):
             options |= {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
             if sys.platform == "linux":
                 # Handed over open, so the folders above can stay closed to that user.
-                handle = os.open(self._home, os.O_RDONLY)
+                opened = os.open(self._home, os.O_RDONLY)
+                handle = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, 10)  # LIFELINE closes 9
+                os.close(opened)
                 self._held.callback(os.close, handle)
                 home, options["pass_fds"] = f"/proc/self/fd/{handle}", [handle]
         if not self.data.exists():
