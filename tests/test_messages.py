@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from enlist import job as wire
 from enlist.values import to_json
 
+pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 numbers = st.integers() | st.decimals(allow_nan=False, allow_infinity=False)
 values = st.recursive(

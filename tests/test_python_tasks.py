@@ -246,7 +246,8 @@ async def test_reject_retry_and_the_idempotency_key_on_a_worker(shop):
 
 async def test_misbehaving_code_harms_no_other_job(shop):
     source = """
-        culprit = enlist.package(timeout="500ms", retry={"attempts": 1})
+        culprit = enlist.package(retry={"attempts": 1})
+        slow = enlist.package(timeout="500ms", retry={"attempts": 1})
         go, outcomes, kept = threading.Event(), [], []
 
         @enlist.package
@@ -260,15 +261,16 @@ async def test_misbehaving_code_harms_no_other_job(shop):
         def exits(ctx):
             sys.exit(3)
 
-        @culprit
+        @slow
         async def never_returns(ctx):
             while not go.is_set():
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.sleep(0.05)
 
-        @culprit
+        @slow
         def outlives_its_timeout(ctx):
             ctx.db.execute("INSERT INTO seen VALUES (-1)")
+            open("outliving", "w").close()
             go.wait()
             try:
                 outcomes.append(ctx.db.execute("INSERT INTO seen VALUES (-2)"))
@@ -302,15 +304,17 @@ async def test_misbehaving_code_harms_no_other_job(shop):
     complaints = {
         "exits": "SystemExit",
         "never_returns": "timed out",
-        "outlives_its_timeout": "timed out",
         "leaves_a_query_running": "still running",
         "calls_back_on_the_loop": "callback",
     }
     async with enlist.AsyncClient(settings=shop.settings) as client:
         await (await client.submit("changes_the_session")).result(60)
         for package, complaint in complaints.items():
-            with pytest.raises(enlist.JobFailed, match=f"{complaint}|timed out"):
+            with pytest.raises(enlist.JobFailed, match=complaint):
                 await (await client.submit(package)).result(60)
+        while not (shop.folder / "outliving").exists():  # a busy machine may time out sooner
+            with pytest.raises(enlist.JobFailed, match="timed out"):
+                await (await client.submit("outlives_its_timeout")).result(60)
         result = await (await client.submit("innocent")).result(60)
     ended = "The task has ended, so its context no longer works."
     assert result == [1, "postgres", "UTC", True, ended, ended]

@@ -39,9 +39,9 @@ async def test_a_trace_is_carried_to_the_job_its_retry_and_its_follow_up(project
             await client.submit("first", id="transactional", connection=project.db)
     await project.worker()
     path = project.folder / "spans.jsonl"
-    await eventually(lambda: path.read_text().count("\n"), 6)
+    await eventually(lambda: path.read_text().count('"process '), 6)
 
-    spans = [json.loads(line) for line in path.read_text().splitlines()]
+    spans = [json.loads(line) for line in path.read_text().splitlines() if '"process ' in line]
     origin = checkout.get_span_context()
     assert {span["context"]["trace_id"] for span in spans} == {f"0x{origin.trace_id:032x}"}
     names = {span["context"]["span_id"]: span["name"] for span in spans}

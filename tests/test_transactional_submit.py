@@ -51,6 +51,7 @@ def blocking_libraries(url, client):
 
 
 def django_library(url, client):
+    import django
     from django.conf import settings
     from django.db import connection, transaction
 
@@ -60,6 +61,7 @@ def django_library(url, client):
     settings.configure(
         DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **place, **login}}
     )
+    django.setup()
     with transaction.atomic():
         client.submit("note", AWKWARD, id="django", connection=connection)
         with transaction.atomic():

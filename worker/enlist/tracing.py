@@ -4,9 +4,11 @@ Tracing is on only in a process that has set up a tracer provider. Others never 
 """
 
 import sys
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+
+from enlist.errors import Interrupted
 
 
 def is_on() -> bool:
@@ -27,18 +29,27 @@ def outgoing_headers() -> dict[str, Any] | None:
 
 
 def job_span(package: str, job_id: str, headers: Mapping[str, Any]) -> AbstractContextManager[Any]:
-    if not is_on():
-        return nullcontext()
+    return _span(package, job_id, headers) if is_on() else nullcontext()
+
+
+@contextmanager
+def _span(package: str, job_id: str, headers: Mapping[str, Any]) -> Iterator[None]:
     from opentelemetry import propagate, trace
 
-    return trace.get_tracer("enlist").start_as_current_span(
+    with trace.get_tracer("enlist").start_as_current_span(
         f"process {package}",
         context=propagate.extract({k: v for k, v in headers.items() if isinstance(v, str)}),
         kind=trace.SpanKind.CONSUMER,
         attributes={"messaging.system": "rabbitmq", "messaging.message.id": job_id},
         record_exception=False,
         set_status_on_exception=False,
-    )
+    ) as span:
+        try:
+            yield
+        except Interrupted as interruption:  # no attempt was made, so it must not pass for one
+            span.update_name(f"receive {package}")
+            span.set_attribute("enlist.interruption", type(interruption).__name__)
+            raise
 
 
 def mark_failed(message: str) -> None:

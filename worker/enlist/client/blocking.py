@@ -10,12 +10,12 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from anyio.from_thread import BlockingPortal, start_blocking_portal
+import anyio
+from anyio.from_thread import BlockingPortal
 
 from enlist.client import drivers
 from enlist.client.asynchronous import AsyncClient, AsyncJob, Duration
@@ -60,15 +60,23 @@ class _Loop:
     """One process's thread and connections. A forked child inherits no thread, so makes its own."""
 
     def __init__(self, settings: Settings) -> None:
-        self.pid, self._stack = os.getpid(), ExitStack()
-        self.client = AsyncClient(settings=settings)
-        self.portal: BlockingPortal = self._stack.enter_context(start_blocking_portal())
+        self.pid, self.client = os.getpid(), AsyncClient(settings=settings)
+        opened: Future[BlockingPortal] = Future()
+
+        async def serve() -> None:
+            async with self.client, BlockingPortal() as portal:
+                opened.set_result(portal)
+                await portal.sleep_until_stopped()
+
+        # In a forked child, start_blocking_portal would wait at exit for the parent's thread.
+        self._thread = threading.Thread(target=anyio.run, args=[serve], daemon=True)
+        self._thread.start()
+        self.portal = opened.result()
 
     def close(self) -> None:
         if self.pid == os.getpid():
-            with self._stack:
-                self.portal.call(self.client.close)
-                self.portal.call(self.portal.stop, True)
+            self.portal.call(self.portal.stop, True)
+            self._thread.join()
 
 
 class Client:

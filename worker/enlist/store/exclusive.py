@@ -1,11 +1,12 @@
-"""Which job holds each exclusive package. It lets go by ceasing to be pending."""
+"""Which job holds each exclusive package. It lets go once it is decided everywhere."""
 
 from enlist.job import Job
 from enlist.store.sessions import Session
 
 HOLDER = """
     SELECT job_id FROM enlist.exclusive e JOIN enlist.receipts r USING (job_id)
-    WHERE e.package = $1 AND r.state = 'pending' AND job_id <> $2
+    WHERE e.package = $1 AND job_id <> $2
+      AND (r.state = 'pending' OR EXISTS (SELECT FROM enlist.decisions WHERE job_id = e.job_id))
       AND CASE WHEN while_running THEN NOT pg_try_advisory_xact_lock(enlist.job_lock(job_id))
                ELSE true END
 """
