@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from textwrap import indent
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
@@ -108,50 +109,50 @@ def run(
         report = run_async(
             run_once(runner, package, given, job_id, resume=resume, from_start=from_start)
         )
-    again = shlex.join(["enlist", "run", package, *parameters, "--id", job_id])
+    # A database's URL may hold a password, so only this flag is repeated.
+    folder = click.get_current_context().params["definitions"]
+    flags = ["--id", job_id, *(["--definitions", folder] if folder else [])]
+    again = shlex.join(["enlist", "run", package, *parameters, *flags])
     (_print_as_json if as_json else _print)(report, again)
     sys.exit(1 if report.attempt.failure else 0)
 
 
 def _print_as_json(report: "Report", again: str) -> None:
-    failure = report.attempt.failure
     found = {
         "id": report.job.id,
         "package": report.job.package,
-        "state": "failed" if failure else "done",
+        "state": "done",
+        "was_done": report.was_done,
+        "result": report.result,
+        "repeated": report.repeated,
     }
-    why = failure and {
-        "task": failure.task,
-        "error": failure.error,
-        "detail": failure.detail,
-        "resume": again,
-    }
-    print_json({**found, "result": report.result, **(why or {}), "tree": report.attempt.tree()})
+    if failure := report.attempt.failure:
+        found |= {"state": "failed", "task": failure.task, "error": failure.error}
+        found |= {"detail": failure.detail, "resume": again}
+    print_json(found | {"tree": report.attempt.tree()})
 
 
 def _print(report: "Report", again: str) -> None:
-    from textwrap import indent
-
     from enlist.cli.tree import tree_lines
     from enlist.values import to_json
 
     for path in report.repeated:
-        say(f'Repeating "{path[1:]}", which had committed.')
+        say(f'Forgot that "{path}" had committed.')
     if tree := report.attempt.tree():
         click.echo("\n".join(tree_lines(tree)) + "\n")
+    if report.has_sent:
+        say("Its messages wait in the outbox, for a worker to send them.")
     if not (failure := report.attempt.failure):
-        say(
-            f"Job {report.job.id} {'was done before; nothing ran' if report.was_done else 'is done'}."
-        )
+        state = "was done before; nothing ran" if report.was_done else "is done"
+        say(f"Job {report.job.id} {state}.")
         if report.result is not None:
             say(f"Result: {to_json(report.result).decode()}")
         return
-    say(
-        f"Failed{f' in {chr(34)}{failure.task}{chr(34)}' if failure.task else ''}: {failure.error}",
-        fg="red",
-    )
+    where = f' in "{failure.task}"' if failure.task else ""
+    say(f"Failed{where}: {failure.error}", fg="red")
     if failure.detail:
         say(indent(failure.detail.rstrip(), "    "))
-    say(f"\nTo go on from here: {again}")
-    if any(state == "failed" for _, state, _ in report.checkpoints):
-        say("Tasks ran on after a failure, so that failure stands. Add --resume to try it again.")
+    if tree:  # else it was refused before any task ran, and the error names the cure
+        say(f"\nTo go on from here: {again}")
+        if report.has_standing_failure:
+            say("Tasks ran on after a failure, so it stands. Add --resume to try that task again.")

@@ -1,6 +1,7 @@
 """Draws a package's outline as a tree, with a run's outcomes if it has them."""
 
 from collections.abc import Iterator
+from textwrap import shorten
 from typing import Any
 
 import click
@@ -32,11 +33,22 @@ def tree_lines(outline: dict[str, Any]) -> Iterator[str]:
     rows = list(_rows(outline, "", ""))
     width = max(len(title) for title, _ in rows)
     for title, task in rows:
-        line = f"{title:<{width}}  " + click.style(f"{task.get('kind', ''):<8}", dim=True)
+        if "kind" not in task:
+            yield title
+            continue
+        cells = [title.ljust(width), click.style(task["kind"].ljust(8), dim=True)]
         if outcome := task.get("outcome"):
-            took = f"{task['seconds'] * 1000:,.0f} ms" if task.get("runs") else ""
-            line += "  " + click.style(f"{outcome:<11}", fg=_COLOURS.get(outcome)) + f"{took:>10}"
+            took = _time(task["seconds"]) if task.get("runs") else ""
+            cells += [click.style(outcome.ljust(11), fg=_COLOURS.get(outcome)), took.rjust(7)]
         turns = [f"{task['runs']:,} times"] if task.get("runs", 0) > 1 else []
-        notes = printable(", ".join([*turns, *task.get("notes", ())]))
-        is_start = task.get("transaction") == "starts"
-        yield f"{line}  {click.style(notes, bold=is_start, dim=not is_start)}" if notes else title
+        notes = printable(", ".join([*turns, *task["notes"]]))
+        is_start = task["transaction"] == "starts"
+        cells.append(click.style(notes, bold=is_start, dim=not is_start))
+        if error := task.get("error"):
+            brief = shorten(printable(error), 80, placeholder=" ...")
+            cells.append(click.style(f"<- {brief}", fg="red"))
+        yield "  ".join(cells)
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"

@@ -36,7 +36,7 @@ MET = {
 }
 
 Start = Callable[[Node, Failure | None], Awaitable[Ending]]
-Pass = Callable[[Node, End], None]
+Skip = Callable[[Node], None]
 
 
 def verdict(node: Node, ended: dict[str, Ending]) -> End | None:
@@ -62,29 +62,23 @@ def _handled(node: Node, ended: dict[str, Ending]) -> Failure | None:
     return next(filter(None, failures), None)
 
 
-async def run_in_order(nodes: list[Node], start: Start, pass_over: Pass) -> Failure | None:
+async def run_in_order(nodes: list[Node], start: Start, skip: Skip) -> Failure | None:
     """Run every task whose edges are met. Returns the failure that counts, if there is one."""
-    ended: dict[str, Ending] = {}
-    if (
-        all(node.edges and node.edges[0].constraint == "follows" for node in nodes[1:])
-        and not nodes[0].edges
-    ):
-        above = Ending(End.SUCCESS)
-        for node in nodes:
-            if above.end not in MET["follows"]:
-                return above.failure
-            above = await start(node, above.failure)
-        return None if above.end in MET["follows"] else above.failure
-    await _Graph(nodes, start, pass_over, ended).run()
-    counted = [e.failure for e in ended.values() if e.failure and e.end is not End.TOLERATED]
-    return next((f for f in counted if f.is_final), counted[0] if counted else None)
+    if not nodes[0].is_chained:
+        return await _Graph(nodes, start, skip).run()
+    failure = None
+    for node in nodes:
+        end, failure = await start(node, failure)
+        if failure and end is not End.TOLERATED:
+            return failure
+    return None
 
 
 class _Graph:
-    def __init__(self, nodes: list[Node], start: Start, pass_over: Pass, ended: dict[str, Ending]):
-        self.start, self.pass_over, self.ended = start, pass_over, ended
+    def __init__(self, nodes: list[Node], start: Start, skip: Skip) -> None:
+        self.nodes, self.start, self.skip = nodes, start, skip
+        self.ended: dict[str, Ending] = {}
         self.undecided = set(nodes)
-        self.first = nodes
         self.dependents: dict[str, list[Node]] = {}
         for node in nodes:
             for edge in node.edges:
@@ -92,11 +86,13 @@ class _Graph:
         self.slots = anyio.Semaphore(MAX_PARALLEL, fast_acquire=True)
         self.interruption: Interrupted | None = None
 
-    async def run(self) -> None:
+    async def run(self) -> Failure | None:
         async with anyio.create_task_group() as self.group:
-            self.consider(self.first)
+            self.consider(self.nodes)
         if self.interruption:
             raise self.interruption
+        counted = [f for end, f in self.ended.values() if f and end is not End.TOLERATED]
+        return min(counted, key=lambda failure: not failure.is_final, default=None)
 
     def consider(self, nodes: list[Node]) -> None:
         queue = deque(nodes)
@@ -107,7 +103,8 @@ class _Graph:
                 if end is End.SUCCESS:
                     self.group.start_soon(self.branch, node, _handled(node, self.ended))
                 else:
-                    self.pass_over(node, end)
+                    if end is End.SKIPPED:
+                        self.skip(node)
                     self.ended[node.task.name] = Ending(end)
                     queue += self.dependents.get(node.task.name, [])
 

@@ -60,14 +60,22 @@ class Failed(Exception):
 class Record:
     """A task's latest outcome. In a loop it stands for all the turns, so memory stays flat."""
 
-    outcome: Outcome = Outcome.STOPPED
+    outcome: Outcome = Outcome.NOT_RUN
+    is_running: bool = False  # still true if it was cut off
     seconds: float = 0
     runs: int = 0
     error: str | None = None
-    transaction: Any = None
+    unit: Any = None
+
+    def end(self, outcome: Outcome, unit: Any = None, error: str | None = None) -> None:
+        self.is_running = False
+        # A turn that passed the task over must not hide the turns that ran it.
+        if not (self.runs and outcome in (Outcome.SKIPPED, Outcome.RESUMED)):
+            self.outcome, self.unit, self.error = outcome, unit, error
 
     def as_json(self) -> dict[str, Any]:
-        is_undone = self.outcome is Outcome.DONE and self.transaction and self.transaction.is_undone
-        outcome = Outcome.ROLLED_BACK if is_undone else self.outcome
+        outcome = Outcome.STOPPED if self.is_running else self.outcome
+        if outcome is Outcome.DONE and self.unit and self.unit.is_undone:
+            outcome = Outcome.ROLLED_BACK
         found = {"outcome": str(outcome), "seconds": round(self.seconds, 4), "runs": self.runs}
         return {**found, "error": self.error} if self.error else found

@@ -2,15 +2,15 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
 
-from enlist.engine.outcomes import Failure
+from enlist.engine.outcomes import Failed, Failure
 from enlist.engine.ports import Transaction
 from enlist.errors import TaskError, suggest
 from enlist.model.plan import Node, Role
-from enlist.values import NULL, Typed, brief, convert, part
+from enlist.values import NULL, Typed, brief, convert, freeze, part
 
 if TYPE_CHECKING:
     from enlist.engine.run import Run
@@ -37,16 +37,21 @@ class Unit:
     """A transaction, with the variables that its rollback restores."""
 
     transaction: Transaction
-    variables: Variables
     is_last_try: bool
     doom: Switch = field(default_factory=Switch)
-    undo: Variables = field(default_factory=dict)
+    # For each package that is running in it: its variables, and their values before.
+    guarded: dict[int, tuple[Variables, Variables]] = field(default_factory=dict)
     is_undone: bool = False
+
+    def guard(self, variables: Variables) -> Variables:
+        """The values put in the returned dict go back into `variables` on rollback."""
+        return self.guarded.setdefault(id(variables), (variables, {}))[1]
 
     async def roll_back(self) -> None:
         await self.transaction.rollback()
-        self.variables.update(self.undo)
-        self.undo.clear()
+        for variables, undo in self.guarded.values():
+            variables.update(undo)
+            undo.clear()
         self.is_undone = True
 
 
@@ -59,34 +64,46 @@ class Step(Generic[A]):
     local: Variables  # loop items, and the error that a handler handles
     switches: tuple[Switch, ...]  # of this package, last, and of those that called it
     unit: Unit | None = None
+    undo: Variables | None = None  # what its unit's rollback restores
     enclosing: tuple[Unit, ...] = ()  # every transaction above it, joined or not
-    journals: tuple[Variables, ...] = ()  # for each checkpoint above: what was overwritten
+    at_stake: tuple[Unit, ...] = ()  # those of them that its failure dooms
+    ledgers: tuple[Variables, ...] = ()  # `overwritten`, of it and of the tasks above it
+    may_recall: bool = True  # a checkpoint may lie at or below its path
+    overwritten: Variables | None = None  # earlier values of what its checkpoint must hold
     has_started: bool = False
+    evidence: object = None
+    recalled: Failure | None = None
     db: A = field(init=False)  # while the task runs
 
-    def below(self, node: Node, path: str | None = None) -> "Step[A]":
+    def below(self, node: Node) -> "Step[A]":
+        joins = node.role is Role.JOINS
         return Step(
             self.run,
             node,
-            f"{self.path if path is None else path}/{node.task.name}",
+            f"{self.path}/{node.task.name}",
             self.variables,
             self.local,
             self.switches,
-            self.unit if node.role is Role.JOINS else None,
+            self.unit if joins else None,
+            self.undo if joins else None,
             self.enclosing,
-            self.journals,
+            () if node.task.continue_on_error else self.at_stake,
+            self.ledgers,
+            self.may_recall,
         )
 
     @property
     def stopped_by(self) -> Failure | None:
+        """The failure of a task with `fail_package`."""
         for switch in self.switches:
             if switch.failure:
                 return switch.failure
         return None
 
     @property
-    def doomed_by(self) -> Failure | None:
-        return self.unit.doom.failure if self.unit else None
+    def halted_by(self) -> Failure | None:
+        """That, or the failure that doomed its transaction."""
+        return self.stopped_by or (self.unit.doom.failure if self.unit else None)
 
     def lookup(self, reference: str) -> Typed:
         """The value of `name` or `name.field`. A variable that nothing has written is NULL."""
@@ -105,15 +122,23 @@ class Step(Generic[A]):
                 raise TaskError(
                     f'"{name}" ({declared.type}) is given {shown}, but {error}.'
                 ) from None
-        old = self.variables.get(name, NULL)
-        for journal in self.journals:
-            journal.setdefault(name, old)
-        if self.unit and self.unit.variables is self.variables:
-            self.unit.undo.setdefault(name, old)
+        if self.undo is not None:
+            self.undo.setdefault(name, self.variables.get(name, NULL))
+        self.write(name, typed)
+
+    def write(self, name: str, typed: Typed) -> None:
+        """Unlike `assign`, no rollback undoes this."""
+        for ledger in self.ledgers:
+            ledger.setdefault(name, self.variables.get(name, NULL))
         self.variables[name] = typed
 
+    def checkpoint_data(self) -> dict[str, Any]:
+        variables = {name: freeze(self.variables[name]) for name in self.overwritten or ()}
+        data = {"variables": variables, "evidence": self.evidence}
+        return {key: value for key, value in data.items() if value}
+
     async def run_children(self) -> None:
-        await self.run.siblings(self, self.node.children, self.path)
+        await self.run.siblings(self, self.node.children)
 
     async def run_turn(self, number: int, local: Variables, condition: str | None = None) -> bool:
         """Run a loop's tasks once. False if `condition` ends the loop instead."""
@@ -126,10 +151,19 @@ class Step(Generic[A]):
     async def run_package(self, variables: Variables) -> "Step[A]":
         """Run the child package from these variables. Its step holds what it left."""
         child = self.below(self.node.children[0])
-        child.variables, child.local, child.journals = variables | self.run.built_in, {}, ()
+        child.variables, child.local, child.ledgers = variables | self.run.built_in, {}, ()
         child.switches = (*self.switches, Switch())
-        await self.run.require(child)
+        if unit := child.unit:
+            child.undo = unit.guard(child.variables)
+        ending = await self.run.task(child)
+        if unit:
+            del unit.guarded[id(child.variables)]
+        if ending.failure:
+            raise Failed(ending.failure)
         return child
+
+
+AnyStep = Step[Any]
 
 
 def look_inside(found: Typed, name: str, fields: str) -> Typed:

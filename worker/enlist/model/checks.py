@@ -1,7 +1,8 @@
 """The mistakes that show only when a package is seen whole."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
+from itertools import chain, islice
 
 from enlist import sql
 from enlist.errors import suggest
@@ -12,10 +13,18 @@ from enlist.model.plan import Node, Role
 from enlist.model.task import Container, Mistake, Task, sql_reads
 from enlist.settings import FILE
 
+AS_CALLED = " (as called by"
+MAX_SUGGESTIONS = 200  # names compared with a misspelt one, so that many mistakes stay quick
+
 
 def about(subject: Task | Package, mistake: Mistake) -> str:
     what = "task" if isinstance(subject, Task) and type(subject) is not Container else "package"
     return f'{subject.source.at(mistake.key)}: {what} "{subject.name}" {mistake.message}'
+
+
+def told(subject: Task | Package, mistakes: Iterable[Mistake], suffix: str = "") -> list[str]:
+    """The messages, but for those about a key that could not be read."""
+    return [about(subject, m) + suffix for m in mistakes if m.key not in subject.source.faulty]
 
 
 def all_tasks(owner: Task | Package) -> Iterator[Task]:
@@ -26,25 +35,25 @@ def all_tasks(owner: Task | Package) -> Iterator[Task]:
 
 
 def check_package(package: Package) -> Iterator[str]:
-    for mistake in _own_mistakes(package):
-        yield about(package, mistake)
-    known = {*package.parameters, *package.variables, *BUILT_IN}
+    yield from told(package, _own_mistakes(package))
+    known = {*package.parameters, *package.variables, *BUILT_IN, *package.source.doubtful}
     yield from _check_variables(package, known, set())
     for name in package.returns:
         if name not in known:
             cure = suggest(name, known, 'Have a task write it, with "into" or "set".')
-            yield about(package, Mistake("returns", f'returns the unknown "{name}". {cure}'))
+            yield from told(package, [Mistake("returns", f'returns the unknown "{name}". {cure}')])
 
 
 def _own_mistakes(package: Package) -> Iterator[Mistake]:
-    for name in package.parameters.keys() & package.variables.keys():
+    for name in sorted(package.parameters.keys() & package.variables.keys()):
         yield Mistake("variables", f'has "{name}" as a parameter and a variable. Keep one.')
     for key, trigger, names in (
         ("schedule", package.schedule, ("scheduled_at",)),
         ("consume", package.consume, ("body", "headers")),
     ):
         if trigger:
-            yield from package.check_arguments(key, trigger.with_)
+            if "parameters" not in package.source.faulty:
+                yield from package.check_arguments(key, trigger.with_)
             for name in templates.references([trigger.with_, getattr(trigger, "id", None)]):
                 if name.partition(".")[0] not in names:
                     offered = " and ".join(f"${name}" for name in names)
@@ -57,50 +66,54 @@ def _check_variables(owner: Container | Package, known: set[str], local: set[str
     if is_unordered or getattr(owner, "repeats", False):
         known.update(name for task in all_tasks(owner) for name in task.writes())
     for task in (*owner.tasks, *owner.on_error):
-        reads = [
-            *(sql_reads("when", sql.expression(task.when)) if task.when else ()),
-            *task.reads(),
-        ]
-        for key, reference in dict.fromkeys(reads):
-            name = reference[1:].partition(".")[0]
-            # A task that assigns several variables may read one that it has just assigned.
-            if name not in known | local and not (
-                key == "set" and name in list(task.writes())[:-1]
-            ):
-                near = suggest(name, known | local).replace('"', reference[0], 1).replace('"', "")
-                cure = f"{near} If not, declare" if near else "Declare"
-                why = (
-                    f"uses {reference}, which is neither a parameter nor a variable written above. "
-                    f'{cure} it under "parameters" or "variables".'
-                )
-                yield about(task, Mistake(key, why))
-        for name in local.intersection(task.writes()):
-            yield about(task, Mistake(None, f'writes "{name}", a loop\'s item. Use another name.'))
+        yield from told(task, _variable_mistakes(task, known, local))
         known.update(task.writes())
         if isinstance(task, Container):
             yield from _check_variables(task, known, local.union(task.provides()))
 
 
+def _variable_mistakes(task: Task, known: set[str], local: set[str]) -> Iterator[Mistake]:
+    condition = sql_reads("when", sql.expression(task.when)) if task.when else ()
+    for key, reference in dict.fromkeys([*condition, *task.reads()]):
+        sigil, name = reference[0], reference[1:].partition(".")[0]
+        # A task that assigns several variables may read one that it has just assigned.
+        if name in known or name in local or (key == "set" and name in list(task.writes())[:-1]):
+            continue
+        near = suggest(name, islice(chain(local, known), MAX_SUGGESTIONS))
+        near = near.replace('"', sigil, 1).replace('"', "")
+        cure = f"{near} If not, declare" if near else "Declare"
+        yield Mistake(
+            key,
+            f"uses {reference}, which is neither a parameter nor a variable written above. "
+            f'{cure} it under "parameters" or "variables".',
+        )
+    for name in local.intersection(task.writes()):
+        yield Mistake(None, f'writes "{name}", a loop\'s item. Use another name.')
+
+
 def check_plan(root: Node, connections: Collection[str] | None) -> Iterator[str]:
-    for node in root.walk():
-        caller = "" if node.package is root.package else f' (as called by "{root.package.name}")'
-        for mistake in _placement_mistakes(node):
-            yield about(node.task, mistake) + caller
-        for key, name in node.task.connections():
-            if connections is not None and name not in connections:
-                cure = (
-                    f"set ENLIST_CONNECTION_{name.upper()}, or {name} under [connections] in {FILE}"
-                )
-                cure = (
-                    f"{near} If not, {cure}"
-                    if (near := suggest(name, connections))
-                    else f"To add it, {cure}"
-                )
-                yield about(
-                    node.task, Mistake(key, f'uses the unknown connection "{name}". {cure}.')
-                )
-        for siblings in (node.children, node.handlers):
-            yield from _check_edges(siblings, caller)
+    nodes = list(root.walk())
+    # With one unreadable "transaction", where any task stands is a guess.
+    is_placed = not any("transaction" in node.task.source.faulty for node in nodes)
+    for node in nodes:
+        caller = "" if node.package is root.package else f'{AS_CALLED} "{root.package.name}")'
+        if connections is not None:
+            yield from told(node.task, _connection_mistakes(node.task, connections))
+        if is_placed:
+            yield from told(node.task, _placement_mistakes(node), caller)
+        for siblings in filter(None, (node.children, node.handlers)):
+            yield from _check_edges(siblings, caller, is_placed)
+
+
+def _connection_mistakes(task: Task, connections: Collection[str]) -> Iterator[Mistake]:
+    for key, name in task.connections():
+        if name not in connections:
+            near = suggest(name, connections)
+            yield Mistake(
+                key,
+                f'uses the unknown connection "{name}". {near + " If not" if near else "To add it"}'
+                f", set ENLIST_CONNECTION_{name.upper()}, or {name} under [connections] in {FILE}.",
+            )
 
 
 def _placement_mistakes(node: Node) -> Iterator[Mistake]:
@@ -133,40 +146,42 @@ def _placement_mistakes(node: Node) -> Iterator[Mistake]:
         yield Mistake("fail_package", 'has both "fail_package" and "continue_on_error". Keep one.')
 
 
-def _check_edges(siblings: list[Node], caller: str) -> Iterator[str]:
-    by_name: dict[str, Node] = {}
+def _check_edges(siblings: list[Node], caller: str, is_placed: bool) -> Iterator[str]:
+    by_name: dict[str, Task] = {}
+    for task in (node.task for node in siblings):
+        if (first := by_name.setdefault(task.name, task)) is not task:
+            why = f"has the name of the task on line {first.source.line}. Rename one of them."
+            yield from told(task, [Mistake("name", why)])
     for node in siblings:
-        if first := by_name.get(node.task.name):
-            why = f"has the name of the task on line {first.task.source.line}. Rename one of them."
-            yield about(node.task, Mistake("name", why))
-        by_name.setdefault(node.task.name, node)
-    for node in siblings:
-        for source, constraint in node.edges:
-            if source not in by_name:
-                cure = suggest(source, by_name, "Name a task in the same list.")
-                yield about(
-                    node.task, Mistake("after", f'comes after the unknown "{source}". {cure}')
-                )
-            elif (
-                constraint == "failure"
-                and node.role is Role.JOINS
-                and not by_name[source].task.continue_on_error
-            ):
+        for name, constraint in node.edges:
+            if not (source := by_name.get(name)):
+                cure = suggest(name, islice(by_name, MAX_SUGGESTIONS), "Name a task of its list.")
+                why = f'comes after the unknown "{name}". {cure}'
+                yield from told(node.task, [Mistake("after", why)])
+            elif constraint == "failure" and is_placed and _is_doomed_by(source, node):
                 why = (
-                    f'would run after "{source}" fails, in the transaction which that failure '
+                    f'would run after "{name}" fails, in the transaction which that failure '
                     'dooms. Give it "transaction: not_supported".'
                 )
-                yield about(node.task, Mistake("after", why)) + caller
-    if len(by_name) == len(siblings):
-        try:
-            TopologicalSorter(
-                {n: [e.source for e in v.edges] for n, v in by_name.items()}
-            ).prepare()
-        except CycleError as error:
-            circle = error.args[1]
-            task = next(by_name[name].task for name in circle if by_name[name].task.after)
-            why = (
-                f"waits for itself, in the cycle {' -> '.join(circle)}. Remove one of these edges; "
-                'a task without "after" follows the one above it.'
-            )
-            yield about(task, Mistake("after", why))
+                yield from told(node.task, [Mistake("after", why)], caller)
+    is_unreadable = any("after" in node.task.source.faulty for node in siblings)
+    if len(by_name) == len(siblings) and not (siblings[0].is_chained or is_unreadable):
+        yield from _check_cycle(siblings, by_name)
+
+
+def _is_doomed_by(source: Task, node: Node) -> bool:
+    is_tolerated = source.continue_on_error or "continue_on_error" in source.source.faulty
+    return node.role is Role.JOINS and not is_tolerated
+
+
+def _check_cycle(siblings: list[Node], by_name: dict[str, Task]) -> Iterator[str]:
+    try:
+        TopologicalSorter({n.task.name: [e.source for e in n.edges] for n in siblings}).prepare()
+    except CycleError as error:
+        circle = error.args[1]
+        why = (
+            f"waits for itself, in the cycle {' -> '.join(circle)}. Remove one of these edges; "
+            'a task without "after" follows the one above it.'
+        )
+        task = next(by_name[name] for name in circle if by_name[name].after)
+        yield from told(task, [Mistake("after", why)])

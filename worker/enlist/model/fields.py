@@ -12,45 +12,33 @@ from enlist.values import seconds
 
 BUILT_IN = ("job_id", "attempt", "scheduled_at", "error", "error_task")
 ANY_SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
+_HAVE_PARAMETERS = {"function", "procedure", "prepare"}  # in these, $1 is their own
 
 
 class Model(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
 
-def check_sql(text: Any) -> Any:
+def check_sql(text: Any, is_expression: bool = False) -> Any:
     if not isinstance(text, str):
         return text
-    statements = sql.parse(text)
-    if not statements:
+    if not (statements := sql.parse(text)):
         raise ValueError("holds no SQL")
-    source = text.source if isinstance(text, Folded) else None
-    for token in sql.tokens(text) if source else ():
-        if source and token.kind == "comment" and token.text.strip() not in source:
+    if isinstance(text, Folded):
+        comments = {token.text.strip() for token in sql.tokens(text) if token.kind == "comment"}
+        if any(comment[:2] == "--" and comment not in text.source for comment in comments):
             raise ValueError(
                 "has a -- comment that would swallow the next line, since YAML joins these lines. "
                 'Write the SQL as a "|" block'
             )
-    for statement in statements:
+    for statement in [sql.expression(text)] if is_expression else statements:
         if statement.controls_transaction:
             raise ValueError(
                 f"may not use {statement.words[0].upper()}: Enlist begins and ends transactions. "
                 'Remove it, and use the "transaction" key; savepoints are allowed'
             )
-        if statement.has_positional and not {"function", "procedure", "prepare"} & {
-            *statement.words[:4]
-        }:
+        if statement.has_positional and _HAVE_PARAMETERS.isdisjoint(statement.words[:4]):
             raise ValueError("uses $ for a value. In SQL, write :name")
-    return text
-
-
-def _check_expression(text: Any) -> Any:
-    if isinstance(text, str):
-        sql.expression(text)
-        if not sql.parse(text):
-            raise ValueError("holds no SQL")
-        if not sql.parse(text)[0].controls_transaction:  # it may start with a column named "start"
-            check_sql(text)
     return text
 
 
@@ -81,12 +69,13 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-_DURATION = WithJsonSchema({"type": ["string", "number"], "examples": ["30s", "5m", "1h"]})
+_SPAN = {"type": "string", "pattern": r"^(0|([0-9.]+ ?(ms|s|m|h|d) ?)+)$"}
+_DURATION = WithJsonSchema({"anyOf": [_SPAN, {"const": 0}], "examples": ["30s", "5m", "1h"]})
 Duration = Annotated[float, BeforeValidator(seconds), _DURATION]
 Timeout = Annotated[float, BeforeValidator(seconds), AfterValidator(_positive), _DURATION]
 Text = Annotated[str, ANY_SCALAR]
 Sql = Annotated[str, BeforeValidator(check_sql)]
-Expression = Annotated[str, BeforeValidator(_check_expression), ANY_SCALAR]
+Expression = Annotated[str, BeforeValidator(lambda text: check_sql(text, True)), ANY_SCALAR]
 Variable = Annotated[str, AfterValidator(_variable)]
 Variables = Annotated[
     list[Variable], BeforeValidator(as_list, json_schema_input_type=list[str] | str)

@@ -40,7 +40,8 @@ def use_folder(folder: Path) -> None:
     if _folders and _folders != [folder]:
         old = str(_folders.pop())
         for name, module in list(sys.modules.items()):
-            places = [vars(module).get("__file__"), *vars(module).get("__path__", [])]
+            found = getattr(module, "__dict__", {})  # an entry may be None, or no module
+            places = [found.get("__file__"), *found.get("__path__", [])]
             if any(place and Path(place).is_relative_to(old) for place in places):
                 del sys.modules[name]
         sys.path[:] = [entry for entry in sys.path if entry != old]
@@ -104,3 +105,20 @@ def declared_type(annotation: Any) -> tuple[str | None, bool]:
     if (origin or annotation) in (dict, list, Any):
         return "json", False
     return PYTHON_TYPES.get(annotation), False
+
+
+def parameters(function: Callable[..., Any]) -> tuple[dict[str, Any], set[str]]:
+    """A marked function's `parameters` key, and the names of those that may be None."""
+    declared, nullable = {}, set()
+    for argument in arguments(function):
+        kind, is_nullable = declared_type(argument.annotation)
+        if not kind or argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
+            raise ValueError(
+                f'must annotate "{argument.name}" as int, Decimal, float, str, bool, date, '
+                "datetime, UUID, dict, or a list of one of these"
+            )
+        default = {} if argument.default is argument.empty else {"default": argument.default}
+        declared[argument.name] = {"type": kind, **default}
+        if is_nullable:
+            nullable.add(argument.name)
+    return declared, nullable

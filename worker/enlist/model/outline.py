@@ -1,9 +1,11 @@
 """A plan as plain data, for drawing as a tree, with or without a run's outcomes."""
 
+from textwrap import shorten
 from typing import Any
 
 from enlist.model.plan import Node, Role
 from enlist.settings import HOME
+from enlist.values import duration
 
 
 def outline(node: Node) -> dict[str, Any]:
@@ -39,7 +41,8 @@ def _notes(node: Node) -> list[str]:
         node.has_checkpoint and node.path and "checkpoint",
         node.is_leaf and node.connection != HOME and f"on {node.connection}",
         edges and f"after {(' or ' if task.join == 'any' else ' and ').join(edges)}",
-        task.when and f"when {' '.join(task.when.split())}",
+        task.when and f"when {shorten(task.when, 60, placeholder=' ...')}",
+        task.timeout and f"timeout {duration(task.timeout)}",
         task.is_autocommit and "autocommit",
         *(getattr(task, key, False) and key for key in _FLAGS),
     ]

@@ -63,14 +63,18 @@ class Node:
     timeout: float | None = None
     is_enclosed: bool = False  # some container above it has a transaction
     is_handler: bool = False  # part of an `on_error`
-    is_tolerant: bool = False  # it or a container above it has `continue_on_error`
+    is_tolerant: bool = False  # `continue_on_error`, on it or above it, ends its failure's rise
+    is_sheltered: bool = False  # the same, for a failure of its whole package
     keeps: bool = True  # work done here outside a transaction is checkpointed
     edges: list[Edge] = field(default_factory=list)
     children: "list[Node]" = field(default_factory=list)
     handlers: "list[Node]" = field(default_factory=list)
     is_leaf: bool = True
     is_watched: bool = False  # a failure or completion edge leads on from it
+    is_chained: bool = False  # it and its siblings simply follow one another
     has_checkpoint: bool = False
+    begins_late: bool = False  # work below it runs outside its transaction
+    keeps_failure: bool = False  # a final one is checkpointed, because tasks run on after it
     remembers: bool = False  # a checkpoint of any kind can lie at or below its path
 
     @property
@@ -83,12 +87,6 @@ class Node:
         """The isolation level, if this node begins a transaction."""
         stated = self.task.isolation if self.role is Role.STARTS else self.stated_isolation
         return LEVELS[stated or "serializable"]
-
-    @property
-    def keeps_failure(self) -> bool:
-        """Whether a final failure is checkpointed, because tasks run on after it."""
-        tolerated = self.task.continue_on_error and self.has_checkpoint
-        return not self.is_handler and (self.is_watched or tolerated)
 
     def walk(self) -> "Iterator[Node]":
         yield self
@@ -134,15 +132,16 @@ class _Planner:
             timeout=task.timeout or (None if depth else DEFAULT_TIMEOUT),
             is_enclosed=parent.is_enclosed or inside,
             is_handler=parent.is_handler,
-            is_tolerant=parent.is_tolerant or task.continue_on_error,
+            is_tolerant=task.continue_on_error
+            or (parent.is_sheltered if task.fail_package else parent.is_tolerant),
+            is_sheltered=parent.is_sheltered if parent.package is package else parent.is_tolerant,
             keeps=keeps and not parent.is_handler,
         )
         if isinstance(task, Container):
             node.is_leaf = False
             node.children = self.siblings(task.tasks, task.parallel, node, depth)
-            outside = Node(
-                task, package, f"{node.path}/on_error", is_handler=True, is_tolerant=True
-            )
+            outside = Node(task, package, f"{node.path}/on_error", is_handler=True)
+            outside.is_tolerant = outside.is_sheltered = True
             outside.connection, outside.stated_isolation = node.connection, node.stated_isolation
             node.handlers = self.siblings(task.on_error, False, outside, depth)
         elif callee := self.packages.get(task.callee or ""):
@@ -150,6 +149,7 @@ class _Planner:
             node.is_leaf, node.stated_isolation = False, task.isolation
             node.connection = task.connection or HOME
             node.children = [self.place(_body(callee), callee, node, depth + 1)]
+        node.begins_late = any(c.role is Role.OUTSIDE or c.begins_late for c in node.children)
         is_lone = node.role is Role.OUTSIDE and node.is_leaf and node.keeps
         node.has_checkpoint = is_lone or (node.role is Role.STARTS and not node.is_handler)
         node.remembers = node.has_checkpoint or any(child.remembers for child in node.children)
@@ -164,8 +164,13 @@ class _Planner:
                 node.edges = [Edge(above.task.name, "follows")]
         edges = (edge for node in nodes for edge in node.edges)
         watched = {edge.source for edge in edges if edge.constraint in ("failure", "completion")}
+        is_chain = not any(task.after is not None for task in tasks) and not (
+            parallel and tasks[1:]
+        )
         for node in nodes:
-            node.is_watched = node.task.name in watched
+            node.is_chained, node.is_watched = is_chain, node.task.name in watched
+            is_kept = node.task.continue_on_error and (node.keeps or node.has_checkpoint)
+            node.keeps_failure = (node.is_watched or is_kept) and not node.is_handler
             node.remembers |= node.keeps_failure
         return nodes
 

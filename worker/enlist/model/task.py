@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from enlist.model.package import Package
 
 Constraint = Literal["success", "failure", "completion"]
+_Edge = str | dict[str, Constraint]
 # Gives None for a package whose file has mistakes, and raises `ValueError` for an unknown one.
 Finder = Callable[[str], "Package | None"]
 
@@ -32,6 +33,9 @@ class Source(NamedTuple):
     file: str = ""
     line: int = 1
     lines: dict[Any, int] | None = None
+    # Keys whose mistakes are already told. Nothing that depends on them can be judged.
+    faulty: frozenset[str] = frozenset()
+    doubtful: frozenset[str] = frozenset()  # variables that those keys may have meant to make
 
     def at(self, key: str | None = None) -> str:
         return f"{self.file}:{(self.lines or {}).get(key, self.line)}"
@@ -56,6 +60,8 @@ def _edges(value: Any) -> Any:
 def _task_name(name: str) -> str:
     if not re.fullmatch(r"[^/#\x00-\x1f]+", name) or len(name.encode()) > 64:
         raise ValueError('must have 1 to 64 bytes, and no "/" or "#"')
+    if name == "on_error":
+        raise ValueError('cannot be "on_error", which names the handlers. Choose another')
     return name
 
 
@@ -74,7 +80,7 @@ class Task(Model):
     """The database; a container passes it on to its tasks."""
     after: Annotated[
         dict[str, Constraint] | None,
-        BeforeValidator(_edges, json_schema_input_type=dict[str, Constraint] | list[str] | str),
+        BeforeValidator(_edges, json_schema_input_type=_Edge | list[_Edge]),
     ] = None
     """The siblings to wait for. Without it, a task follows the one above."""
     join: Literal["all", "any"] = "all"

@@ -24,7 +24,8 @@ class Report:
     attempt: Attempt
     was_done: bool = False  # by an earlier run, so nothing ran now
     result: Any = None
-    checkpoints: list[tuple[str, str, int]] = field(default_factory=list)  # after a failure
+    has_standing_failure: bool = False  # it is checkpointed, so only --resume tries it again
+    has_sent: bool = False  # it committed messages, which only a worker relays
     repeated: list[str] = field(default_factory=list)  # the paths that --from-start forgot
 
 
@@ -48,13 +49,15 @@ async def run_once(
     async with runner.databases:
         await check_databases(runner)
         await recovery.sweep(runner.databases, 0)
-        repeated = None
+        repeated, sent = None, anyio.Event()
+        runner.on_sent = sent.set
         for losses in itertools.count(1):
             try:
                 async with runner.locks.hold(job.id):
                     if repeated is None:
                         repeated = await _prepare(runner, job, resume, from_start)
-                    return replace(await _attempt(runner, job), repeated=repeated)
+                    report = await _attempt(runner, job)
+                    return replace(report, repeated=repeated, has_sent=sent.is_set())
             except Busy as error:
                 raise InputError(f"{error} Wait for it to end.") from None
             except (Lost, Claimed):
@@ -74,7 +77,7 @@ async def _prepare(runner: Runner, job: Job, resume: bool, from_start: bool) -> 
         known = await checkpoints.summary(db, job.id) if from_start else []
         if resume or from_start:
             await checkpoints.forget(db, [job.id], only_failures=resume)
-    return [path for path, state, _ in known if state == "done"]
+    return [path[1:] for path, state, _ in known if state == "done"]
 
 
 def _refuse(job: Job, receipt: Receipt, is_asked: bool) -> None:
@@ -108,7 +111,8 @@ async def _attempt(runner: Runner, job: Job) -> Report:
     async with home.session() as db:
         if report.attempt.failure:
             await receipts.record_attempt(db, job, report.attempt.details("enlist run"))
-            report.checkpoints = await checkpoints.summary(db, job.id)
+            known = await checkpoints.summary(db, job.id)
+            report.has_standing_failure = any(state == "failed" for _, state, _ in known)
         else:
             report.result = from_json(await receipts.result_of(db, job.id) or "null")
     return report
