@@ -143,7 +143,7 @@ class JobPath:
         return await self._run(arrival, job, receipt)
 
     async def _run(self, arrival: Arrival, job: Job, receipt: Receipt | None) -> Attempt:
-        plan, headers = arrival.plan, arrival.delivery.properties.headers
+        plan, headers = arrival.plan, arrival.delivery.headers
         assert plan
         variables = arrival.variables or plan.package.bind(job.parameters)
         is_marked = bool(receipt and (receipt.deaths or arrival.delivery.is_redelivered))
@@ -154,7 +154,7 @@ class JobPath:
             try:
                 if is_marked:
                     await self._mark(job, is_running=True)
-                with tracing.job_span(job.package, job.id, headers or {}):
+                with tracing.job_span(job.package, job.id, headers):
                     attempt = await self.runner.attempt(job, plan, variables, receipt)
                     if attempt.failure:
                         tracing.mark_failed(attempt.failure.error)
@@ -239,7 +239,7 @@ class JobPath:
             delivery.body,
             arrival.job.id,
             "",
-            properties.copyable(delivery.properties.headers),
+            properties.copyable(delivery.headers),
         )
         if time.monotonic() > self._refused_until:
             try:

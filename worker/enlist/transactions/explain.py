@@ -57,8 +57,8 @@ def explain(error: Exception, sessions: Iterable[Session]) -> Exception:
 
 
 def _is_standby(session: Session, error: Exception) -> bool:
-    """A write that met a former primary, as against one that the author made read-only."""
-    is_refused = isinstance(error, asyncpg.ReadOnlySQLTransactionError)
+    """A write, or a serializable BEGIN, that met a former primary."""
+    is_refused = getattr(error, "sqlstate", None) in ("25006", "0A000")
     return is_refused and getattr(session.get_settings(), "in_hot_standby", "") == "on"
 
 
