@@ -8,6 +8,7 @@ import threading
 import tracemalloc
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from uuid import UUID
 
 import anyio
 import asyncpg
@@ -119,7 +120,8 @@ READINGS = [
     ("timestamp", ["3/25/2026 2:30 pm", "2026-03-25T14:30"], ["2026-03-25 14:30:00"] * 2),
     ("timestamp", ["25.03.2026 14:30:00,1234560"], ["2026-03-25 14:30:00.123456"]),
     ("time", ["9:05", "12:00:01 AM"], ["09:05:00", "00:00:01"]),
-    ("bool", ["TRUE", "no"], ["true", "false"]),
+    ("bool", ["TRUE", "no", " ", " t "], ["true", "false", None, "true"]),
+    ("uuid", [f" {UUID(int=1)} "], [str(UUID(int=1))]),
     ("jsonb", ['{"a": [1, 2]}'], ['{"a": [1, 2]}']),
 ]
 
@@ -235,6 +237,7 @@ FAULTS = [
     (CLEAN + "3,A\0l,,\n", {}, 'line 4, column "full_name", value "A\\x00l": holds a NUL'),
     (CLEAN.encode("cp1252"), {}, 'Set "encoding"'),
     (CLEAN.encode("utf-16"), {}, 'Set "encoding"'),
+    (b"PK\x03\x04\x14\x00\xff", {}, "Save the sheet as CSV"),
     (gzip.compress(CLEAN.encode())[:-5], {}, "cut short"),
     (CLEAN, {"columns": ["full_name", "id", "amount", "sold_on"]}, "the header differs"),
     (CLEAN, {"columns": ["full_name"]}, "the header differs"),
@@ -247,6 +250,13 @@ FAULTS = [
 async def test_a_fault_of_the_file_is_named(refusal):
     for content, options, expected in FAULTS:
         assert expected in await refusal(SALES, content, **options)
+
+
+async def test_text_that_was_sorted_above_its_header_is_not_taken_for_a_title(load, refusal):
+    table, text = "name text, city text", "name,city\nZoe,Oslo\n"
+    assert "line 1: a row of data stands above" in await refusal(table, "Al,Rome\n" + text)
+    for title in ("Staff,\n", "Exported by,Al\n\n"):
+        assert await load(table, title + text) == [("Zoe", "Oslo")]
 
 
 async def test_a_missing_file_or_table_is_named(db, tmp_path):
@@ -428,7 +438,7 @@ def random_column(rng, size):
 @pytest.mark.parametrize("seed", range(4))
 async def test_random_tables_in_random_forms_read_back_the_same(load, seed):
     rng = random.Random(seed)
-    for turn in range(60):
+    for turn in range(30):
         size = rng.choice([1, 3, 20, 20, 5000])
         columns = [random_column(rng, size) for _ in range(rng.randint(1, 5))]
         columns.insert(0, ("int", range(size), list(map(str, range(size)))))

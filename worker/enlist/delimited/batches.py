@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from enlist.delimited.columns import Cells, Text, Typed
+from enlist.delimited.columns import Cells, Typed
 from enlist.delimited.faults import BadRow
 from enlist.delimited.layout import Layout
 from enlist.delimited.source import Rows, Source
@@ -25,9 +25,9 @@ class Batches:
     """One pass over the rows of a file."""
 
     def __init__(self, open_source: Callable[[], Source], layout: Layout) -> None:
-        self._open, self._layout = open_source, layout
+        self._open_source, self._layout = open_source, layout
         self._delimiter = layout.copy_delimiter
-        self.source = open_source()
+        self.source = self._open()
         self._ahead: Source | None = None
 
     def close(self) -> None:
@@ -36,7 +36,7 @@ class Batches:
             self._ahead.close()
 
     def next_batch(self) -> Batch | None:
-        if not (text := self._read(self.source)):
+        if not (text := self.source.read()):
             return None
         if not self._is_clean(text):
             return self._convert(text)
@@ -49,10 +49,12 @@ class Batches:
         self.source.line = latest.rows.first_line
         return self._convert(latest.rows.lines[0])
 
-    def _read(self, source: Source) -> str:
-        if source.line == 1:
-            source.skip(self._layout.skip)
-        return source.read()
+    def _open(self) -> Source:
+        source = self._open_source()
+        for _ in range(self._layout.skip):
+            source.read(0)
+        source.line += self._layout.skip
+        return source
 
     def _is_clean(self, text: str) -> bool:
         layout, delimiter = self._layout, re.escape(self._delimiter)
@@ -75,11 +77,11 @@ class Batches:
         kept, cells, bad = self._sift(rows)
         values = []
         for at, column in layout.columns.items() if kept else ():
-            if isinstance(column, Text):
-                converted, reasons = column.convert(cells[at], self._delimiter)
-            else:
+            if isinstance(column, Typed):
                 line_of = partial(_line_of, rows, kept, cells[at])
                 converted, reasons = column.convert(cells[at], line_of, self._look_ahead)
+            else:
+                converted, reasons = column.convert(cells[at], self._delimiter)
             values.append(converted)
             for row, cell in zip(kept, cells[at], strict=True) if reasons else ():
                 if cell in reasons and row not in bad:
@@ -105,7 +107,7 @@ class Batches:
             if not (text := "".join(row).strip(" \t")):
                 continue
             if len(row) != layout.width:
-                reason = f"the row has {len(row)} cells, not {layout.width}"
+                reason = f"the row has {len(row)} cell{'s' * (len(row) > 1)}, not {layout.width}"
                 cure = ": put quotes around a cell that holds the separator"
                 bad[index] = bad_row(rows, index, reason + cure * (len(row) > layout.width))
                 row.clear()  # It may have a million cells.
@@ -123,7 +125,7 @@ class Batches:
         """Go on with a second pass, which serves all columns, until this one is decided."""
         layout = self._layout
         self._ahead = self._ahead or self._open()
-        while not needed.reading and (text := self._read(self._ahead)):
+        while not needed.reading and (text := self._ahead.read()):
             rows = self._ahead.parse(text, layout.delimiter, layout.padded)
             kept, cells, _ = self._sift(rows)
             for at, column in layout.columns.items():

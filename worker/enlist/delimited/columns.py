@@ -47,6 +47,16 @@ class Text:
         return cells, bad
 
 
+class Word(Text):
+    """A boolean or a UUID. As with a number, spaces around it do not count."""
+
+    def clean(self, delimiter: str) -> str:
+        return r'(?:[\w-]*+|"[\w-]*+")'
+
+    def convert(self, cells: Cells, delimiter: str) -> Converted:
+        return super().convert(list(map(str.strip, cells)), delimiter)
+
+
 class Typed(ABC):
     """A column with two readings. A key chooses, or else the cells that allow only one."""
 

@@ -76,8 +76,10 @@ def find_layout(head: str, table: Table, options: LoadOptions) -> Layout:
     if not columns:
         raise FileFault('"columns" leaves nothing to load.')
     for row in rows:
-        if row.delimiter == header.delimiter and row.end < header.end:
-            _refuse_data_above_header(row, columns, len(targets))
+        if row.delimiter == header.delimiter and _is_data_above(row, header, columns):
+            raise FileFault(
+                f"line {row.end}: a row of data stands above the header. Move or remove it."
+            )
     padded = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     return Layout(header.delimiter, padded, header.end, len(targets), columns, unnamed)
 
@@ -144,15 +146,15 @@ def _first_row(rows: list[Candidate], names: list[str | None], options: LoadOpti
     return next(row for row in fitting if row.delimiter == best[0])._replace(end=0)
 
 
-def _refuse_data_above_header(row: Candidate, columns: dict[int, Column], width: int) -> None:
-    if len(row.cells) != width or 2 * sum(map(bool, row.cells)) <= width:
-        return
+def _is_data_above(row: Candidate, header: Candidate, columns: dict[int, Column]) -> bool:
+    """As when a sheet was sorted with its header. Skipped as a title, the row would be lost."""
+    width, filled = len(header.cells), sum(map(bool, row.cells))
+    if row.end >= header.end or len(row.cells) != width or 2 * filled <= width:
+        return False
     readable = [
         any(isinstance(column.parse(cell, reading), str) for reading in column.choices)
         for at, column in columns.items()
         if isinstance(column, Typed) and (cell := row.cells[at].strip())
     ]
-    if readable and all(readable):
-        raise FileFault(
-            f"line {row.end}: a row of data stands above the header. Move or remove it."
-        )
+    # With only text to go by, a title is a row that is not full, or that stands apart.
+    return all(readable) if readable else filled == width > 1 and row.end == header.end - 1

@@ -59,7 +59,7 @@ async def load_file(
     except (FileFault, asyncpg.PostgresError) as error:
         if not isinstance(error, FileFault) and not _is(error, TASK_FAULTS):
             raise
-        raise TaskError(f"{printable(str(path), 500)}: {printable(str(error), 1000)}") from error
+        raise TaskError(printable(f"{path}: {_reason(error)}", 1400)) from error
 
 
 async def copy_in(
@@ -190,7 +190,7 @@ def _context(error: asyncpg.PostgresError) -> str:
     return getattr(error, "context", None) or ""
 
 
-def _reason(error: asyncpg.PostgresError) -> str:
+def _reason(error: Exception) -> str:
     return str(error).replace("\nDETAIL: ", ".")
 
 

@@ -39,7 +39,8 @@ FORMS = {
 
 
 class Number(Typed):
-    key, choices, expected = "decimal", (".", ","), "a number"
+    key, choices = "decimal", (".", ",")
+    expected = "a number (such as -1234.5, with no unit; or an empty cell for none)"
 
     def __init__(self, name: str, mark: str | None, scale: int | None, delimiter: str) -> None:
         super().__init__(name, mark)

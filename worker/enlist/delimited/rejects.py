@@ -34,7 +34,7 @@ class Rejects:
         for row in rows:
             self._count += 1
             if not self._options.rejects:
-                raise FileFault(str(row))
+                raise FileFault(f'{str(row).rstrip(".")}. Mend the row, or set "rejects".')
             if self._count > (limit := self._options.max_rejects):
                 raise FileFault(f'more rows are bad than "max_rejects" allows ({limit}); {row}')
             text = io.StringIO()

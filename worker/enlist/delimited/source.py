@@ -19,6 +19,7 @@ from enlist.delimited.faults import FileFault
 BLOCK = 2**16
 MAX_ROW = 2**20
 MAX_ROW_LINES = 2**16
+WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how .xlsx or .ods, and .xls, start
 
 
 @dataclass
@@ -47,7 +48,9 @@ class Source:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW))
         with self._explained(), ExitStack() as files:
             raw = files.enter_context(path.open("rb"))
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            if (start := raw.peek(4)).startswith(WORKBOOKS):
+                raise FileFault("this is a workbook or a zip file. Save the sheet as CSV.")
+            stream = gzip.GzipFile(fileobj=raw) if start.startswith(b"\x1f\x8b") else raw
             self._text = files.enter_context(io.TextIOWrapper(stream, encoding, newline=""))
             self.position: Callable[[], int] = raw.tell
             self.close = files.pop_all().close
@@ -63,11 +66,6 @@ class Source:
             if len(lines[-1]) > MAX_ROW:
                 raise _too_long(self.line + (len(lines) - 1))
         return text
-
-    def skip(self, lines: int) -> None:
-        for _ in range(lines):
-            self.read(0)
-        self.line += lines
 
     def parse(self, text: str, delimiter: str, padded: bool) -> Rows:
         """The rows that start in `text`, reading on if it ends inside quotes."""

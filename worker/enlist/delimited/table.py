@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import asyncpg
 
-from enlist.delimited.columns import Column, Text
+from enlist.delimited.columns import Column, Text, Word
 from enlist.delimited.dates import Moment
 from enlist.delimited.faults import FileFault, quoted
 from enlist.delimited.numbers import Number
@@ -61,6 +61,8 @@ class Field:
         if self.type in ("date", "time", "timetz", "timestamp", "timestamptz"):
             places = self.modifier if self.modifier >= 0 else 6
             return Moment(self.name, options.date_order, self.type, places)
+        if self.type in ("bool", "uuid"):
+            return Word(self.name)
         return Text(self.name, size if self.type == "varchar" else None)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from functools import cached_property, partial
+from functools import lru_cache, partial
 from typing import Literal
 
 import anyio
@@ -46,12 +46,8 @@ class Copy(Task):
             raise ValueError("must be one query, such as SELECT * FROM orders")
         return text
 
-    @cached_property
-    def statement(self) -> sql.Statement:
-        return sql.parse(self.query)[0]
-
     def reads(self) -> Iterable[tuple[str, str]]:
-        return sql_reads("copy", self.statement)
+        return sql_reads("copy", _parsed(self.query))
 
     def writes(self) -> Iterable[str]:
         return [self.count] if self.count else []
@@ -63,19 +59,19 @@ class Copy(Task):
         target, source = await step.db.session(), await step.db.session(self.from_)
         progress = partial(step.db.journal.on_progress, step.node.label)
         progress(0, None)
-        values = {name: step.lookup(name) for name in self.statement.references}
+        statement = _parsed(self.query)
+        values = {name: step.lookup(name) for name in statement.references}
         kinds = {name: value.type for name, value in values.items()}
-        bound = await binding.bind(source, self.statement, kinds, wants_rows=False)
+        bound = await binding.bind(source, statement, kinds, wants_rows=False)
         table = await find_table(target, self.table)
-        names = _match(bound.prepared.get_attributes(), table)
+        names = _match(columns := bound.prepared.get_attributes(), table)
         insert = f"INSERT INTO {self.table} ({names}) OVERRIDING SYSTEM VALUE"
         if source is target:
-            text = _around(self.statement.text, f"{insert} SELECT *")
-            _, _, tag = await binding.execute(target, sql.parse(text)[0], step.lookup, False)
+            text = _around(statement.text, f"{insert} SELECT *")
+            _, _, tag = await binding.execute(target, _parsed(text), step.lookup, False)
             count = int(tag.split()[-1])
             progress(0, 0)
         else:
-            columns = bound.prepared.get_attributes()
             wanted = (await target.prepare(f"SELECT {names} FROM {self.table}")).get_attributes()
             # The target refuses here what an assignment would, such as an integer for a boolean.
             await target.prepare(f"{insert} SELECT {', '.join(map(_sample, columns, wanted))}")
@@ -87,6 +83,11 @@ class Copy(Task):
                 count = await _pipe(source, text, target, table, columns, is_binary, progress)
         if self.count:
             step.assign(self.count, Typed("int", count))
+
+
+@lru_cache(maxsize=1024)  # sessions know their prepared statements by identity
+def _parsed(query: str) -> sql.Statement:
+    return sql.parse(query)[0]
 
 
 def _match(columns: tuple[Attribute, ...], table: Table) -> str:
