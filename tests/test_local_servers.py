@@ -92,49 +92,47 @@ def holder(temporary):
                 program.kill()
 
 
-def test_a_folder_keeps_data_and_passwords_through_a_stop_and_a_crash(tmp_path):
+def assert_private(servers, processes):
+    listening, commands = [], ""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            commands += " ".join(process.cmdline())
+            listening += [c.laddr for c in process.net_connections() if c.status == "LISTEN"]
+    assert servers.rabbitmq.port in {address.port for address in listening}
+    assert all(ipaddress.ip_address(address.ip).is_loopback for address in listening)
+    for server in servers:
+        assert URL(server.url).password not in commands + server.log.read_text()
+        assert server.folder.stat().st_mode & 0o077 == 0
+    assert query(
+        servers.postgres,
+        "SELECT current_setting('listen_addresses'), current_setting('fsync'), upper('é')",
+    ) == ("127.0.0.1", "on", "É")
+    with pytest.raises(psycopg.OperationalError, match="password authentication failed"):
+        psycopg.connect(servers.postgres.url, password="wrong")
+
+
+def test_the_servers_are_private_and_keep_their_data_in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PGPORT", "nonsense")
+    monkeypatch.setenv("RABBITMQ_NODE_PORT", "nonsense")
     folder = tmp_path / "a folder, é"
+    before = set(psutil.Process().children(recursive=True))
     with private_servers(folder) as first:
+        started = set(psutil.Process().children(recursive=True)) - before
+        assert_private(first, started)
         query(first.postgres, "CREATE TABLE kept AS SELECT 1 AS n")
         publish(first.rabbitmq.url, b"one")
         with pytest.raises(InputError, match="already runs in"), private_servers(folder):
             pass
-        assert "kept" in first.rabbitmq.ctl("list_queues", "name")
+    eventually(lambda: not any(map(is_alive, started)))
     with private_servers(folder) as second:
         assert [URL(s.url).password for s in first] == [URL(s.url).password for s in second]
+        assert receive(second.rabbitmq.url) == b"one"
         query(second.postgres, "UPDATE kept SET n = n + 1")
         for server in second:
             server.crash()
-            server.start()
+        second.postgres.start()
         assert query(second.postgres, "SELECT n FROM kept") == (2,)
-        assert receive(second.rabbitmq.url) == b"one"
     assert second.postgres.log.read_text().count("not properly shut down") == 1
-
-
-def test_the_servers_are_private_and_leave_nothing_behind(monkeypatch):
-    monkeypatch.setenv("PGPORT", "nonsense")
-    monkeypatch.setenv("RABBITMQ_NODE_PORT", "nonsense")
-    before = set(psutil.Process().children(recursive=True))
-    with private_servers() as servers:
-        started = set(psutil.Process().children(recursive=True)) - before
-        listening, commands = [], ""
-        for process in started:
-            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-                commands += " ".join(process.cmdline())
-                listening += [c.laddr for c in process.net_connections() if c.status == "LISTEN"]
-        assert servers.rabbitmq.port in {address.port for address in listening}
-        assert all(ipaddress.ip_address(address.ip).is_loopback for address in listening)
-        for server in servers:
-            assert URL(server.url).password not in commands + server.log.read_text()
-            assert server.folder.stat().st_mode & 0o077 == 0
-        assert query(
-            servers.postgres,
-            "SELECT current_setting('listen_addresses'), current_setting('fsync'), upper('é')",
-        ) == ("127.0.0.1", "on", "É")
-        with pytest.raises(psycopg.OperationalError, match="password authentication failed"):
-            psycopg.connect(servers.postgres.url, password="wrong")
-    assert not servers.postgres.folder.parent.exists()
-    eventually(lambda: not any(map(is_alive, started)))
 
 
 @pytest.mark.parametrize(

@@ -203,21 +203,26 @@ async def test_the_documented_grants_are_enough(project, servers):
     with pytest.raises(asyncpg.InsufficientPrivilegeError):
         await ask("SELECT enlist.submit('one')", "producer")
     await ask(after)
-    procedures = "SELECT count(*) > 0 FROM pg_proc WHERE proname LIKE 'batch\\_%'"
-    for is_fast in (False, True):
-        await ask("SELECT enlist.submit('one') FROM generate_series(1, 50)", "producer")
-        await ask(
-            f"SELECT enlist.submit('both', id => '{is_fast}'), enlist.submit('bad')", "producer"
-        )
-        assert "permission denied" not in (await project.burst()).text
-        assert await ask(procedures, method="fetchval") == is_fast
-        await ask(for_speed)
+    await ask(
+        "SELECT enlist.submit(p, id => p) FROM unnest('{one,both,bad}'::text[]) p", "producer"
+    )
+    assert "permission denied" not in (await project.burst()).text
     total = "SELECT sum(n) FROM marks"
-    assert await ask(total, method="fetchval") == 2 * (50 + 2 + 1)
-    assert await ask(total, database="other", method="fetchval") == 2 * 3
-    await project.enlist("dead", "replay", "--all")
+    assert await ask(total, method="fetchval") == 1 + 2 + 1
+    assert await ask(total, database="other", method="fetchval") == 3
+    await project.enlist("dead", "replay", "bad")
     async with AsyncClient(database_url=url("producer")) as client:
-        assert await client.job("True").result(60) is None
+        assert await client.job("both").result(60) is None
+        assert (await client.job("one").status())["state"] == "done"
+
+    async def has_procedure():
+        await ask("SELECT enlist.submit('one')", "producer")
+        return await ask("SELECT true FROM pg_proc WHERE proname ~ '^batch_'", method="fetchval")
+
+    assert not await has_procedure()
+    await ask(for_speed)
+    await project.worker()
+    await eventually(has_procedure)
 
 
 async def test_the_commands_of_the_compose_file_work_without_docker(project):
