@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import aio_pika
 import anyio
 from aio_pika.abc import AbstractConnection
 from aiormq.abc import AbstractChannel
-from aiormq.exceptions import AMQPError, ChannelInvalidStateError
+from aiormq.exceptions import AMQPError
 from yarl import URL
 
 from enlist.broker.frames import Tap
@@ -20,7 +20,7 @@ CONNECT_SECONDS = 10
 HEARTBEAT_SECONDS = 10
 
 # What the drivers raise when a connection or a channel has gone.
-GONE = (AMQPError, ChannelInvalidStateError, OSError)
+GONE = (AMQPError, OSError, EOFError, StopAsyncIteration, RuntimeError)
 
 # Enlist reports each of the drivers' failures itself, once and with its cure.
 for name in ("aiormq", "aio_pika"):
@@ -77,9 +77,9 @@ async def open_channel(
     return channel, connection.kwargs["transport_factory"]
 
 
-async def close(connection: AbstractConnection) -> None:
+async def close(closable: AbstractConnection | AbstractChannel) -> None:
     """Never waits long: a blocked or silent broker does not answer a goodbye."""
-    closing = asyncio.ensure_future(connection.close())
+    closing = asyncio.ensure_future(closable.close())
     closing.add_done_callback(lambda task: task.cancelled() or task.exception())
-    with anyio.CancelScope(shield=True), suppress(*GONE):
+    with anyio.CancelScope(shield=True):
         await asyncio.wait([closing], timeout=2)

@@ -1,11 +1,9 @@
 """Consuming: a connection that mends itself, and a window of deliveries that can change size."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 from typing import Any
 
-import anyio
 import tenacity
 from aio_pika.abc import AbstractConnection
 
@@ -66,7 +64,7 @@ class Consumer:
 
         log.warning("Lost the connection to RabbitMQ, or one of its queues. Connecting again.")
         await tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(EnlistError),
+            retry=tenacity.retry_if_exception_type(Exception),
             wait=tenacity.wait_random_exponential(0.1, max=2),
             before_sleep=report,
         )(self.connect)
@@ -106,8 +104,7 @@ class Consumer:
         if link:
             link.flush()
             link.is_open = False
-            with anyio.move_on_after(2, shield=True):
-                # Its answer shows that the broker has read the acknowledgements before it.
-                await asyncio.wait([asyncio.ensure_future(link.channel.close())])
+            # Its answer shows that the broker has read the acknowledgements before it.
+            await close(link.channel)
         if connection:
             await close(connection)

@@ -18,7 +18,7 @@ from enlist.model.plan import Plan
 from enlist.runtime.arrivals import Arrival
 from enlist.runtime.attempts import Runner
 from enlist.runtime.tally import Tally
-from enlist.store.sessions import Session
+from enlist.store.sessions import DRIVER_ERRORS, Session
 from enlist.transactions.binding import to_server
 from enlist.transactions.procedure import BUDGET_SECONDS, Compiled, Unfit, compile_plan
 
@@ -79,7 +79,7 @@ class Batcher:
                 home.release(session) if is_clean else await home.restore(session)
         except Unfit:
             self._rest_for(float("inf"))
-        except (Outage, TaskError, OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+        except (Outage, TaskError, *DRIVER_ERRORS) as error:
             await self._recover(batch, error)
         finally:
             for arrival in reversed(batch):
