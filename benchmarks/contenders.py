@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from benchmarks.workload import QUEUE
+
 # For each process of a peer. In trials on two cores neither more nor less was faster.
 CONNECTIONS = 8
 PREFETCH = 128
@@ -14,6 +16,8 @@ class Contender:
     worker: str = ""
     set_up: str = ""
     environment: dict[str, str] = field(default_factory=dict)
+    # The queue on which each worker holds exactly one subscription.
+    roll_call: str = QUEUE
 
 
 def enlist(title: str, package: str, options: str = "") -> Contender:
@@ -23,6 +27,7 @@ def enlist(title: str, package: str, options: str = "") -> Contender:
         f"enlist worker {options}",
         set_up="enlist migrate",
         environment={"BENCHMARK_PACKAGE": package},
+        roll_call=f"{QUEUE}.dead",
     )
 
 

@@ -4,7 +4,9 @@ import argparse
 import os
 import statistics
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import psycopg
@@ -13,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.contenders import PEERS, Contender
+from benchmarks.plot import bar_chart
 from benchmarks.run import Run, fresh_run
 from enlist.errors import EnlistError
 from enlist.local.servers import Servers, private_servers
@@ -34,6 +37,25 @@ def at_least(least: int) -> Callable[[str], int]:
     return number
 
 
+def new_file(text: str) -> Path:
+    """Checked at once, so that a slip of the hand does not cost a whole run."""
+    if Path(text).is_dir() or not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError("must name a file in a folder that exists")
+    return Path(text)
+
+
+@contextmanager
+def stage() -> Iterator[tuple[Servers, str]]:
+    """The servers and a description of them. A failure ends the program with its message."""
+    try:
+        with private_servers() as servers:
+            yield servers, _prepare(servers)
+    except EnlistError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
 def compare(
     description: str | None,
     contenders: dict[str, Contender],
@@ -49,28 +71,30 @@ def compare(
     parser.add_argument(f"--{unit}", type=at_least(10), default=default, help=f"default {default}")
     parser.add_argument("--rounds", type=at_least(1), default=3, help="default 3")
     parser.add_argument("--only", nargs="+", choices=contenders, default=list(contenders))
+    parser.add_argument("--plot", type=new_file, metavar="FILE.svg", help="draw the first figure")
     options = parser.parse_args()
     amount = getattr(options, unit)
     results: dict[str, list[Sequence[float]]] = {name: [] for name in options.only}
-    try:
-        with private_servers() as servers:
-            caption = f"{amount:,} {unit}, median of {options.rounds}; {_prepare(servers)}"
-            for turn in range(1, options.rounds + 1):
-                for name, rounds in results.items():
-                    with fresh_run(servers, contenders[name]) as run:
-                        rounds.append(measure(run, amount))
-                    shown = map(format, rounds[-1], (figure.format for figure in figures))
-                    print(f"round {turn}, {name}:", *shown, file=sys.stderr)
-    except EnlistError as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with stage() as (servers, setting):
+        for turn in range(1, options.rounds + 1):
+            for name, rounds in results.items():
+                with fresh_run(servers, contenders[name]) as run:
+                    rounds.append(measure(run, amount))
+                shown = map(format, rounds[-1], (figure.format for figure in figures))
+                print(f"round {turn}, {name}:", *shown, file=sys.stderr)
+    caption = f"{amount:,} {unit}, median of {options.rounds}; {setting}"
     columns = {"": [contenders[name].title for name in results]}
     for index, figure in enumerate(figures):
         values = {name: [each[index] for each in rounds] for name, rounds in results.items()}
         columns |= _columns(figure, values, *beside)
     _print(columns)
     print(caption)
+    if options.plot:
+        bars = {
+            contenders[name].title: statistics.median(each[0] for each in rounds)
+            for name, rounds in results.items()
+        }
+        options.plot.write_text(bar_chart(bars, figures[0].heading, figures[0].format, caption))
 
 
 def _prepare(servers: Servers) -> str:

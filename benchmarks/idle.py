@@ -2,8 +2,6 @@
 
 import time
 
-import psutil
-
 from benchmarks.contenders import ENLIST, PEERS
 from benchmarks.harness import Figure, compare
 from benchmarks.run import Run
@@ -12,11 +10,10 @@ JOBS = 200
 
 
 def measure(run: Run, seconds: int) -> list[float]:
-    with run.workers(1) as [worker]:
+    with run.workers(1):
         run.submit(JOBS)
         run.wait_for(JOBS)
-        first = psutil.Process(worker.pid)
-        family = [first, *first.children(recursive=True)]
+        family = run.processes
         before = sum(sum(each.cpu_times()[:2]) for each in family)
         time.sleep(seconds)
         used = sum(sum(each.cpu_times()[:2]) for each in family) - before

@@ -6,10 +6,14 @@ from benchmarks.run import Run
 from benchmarks.workload import warm_up
 
 
+def require_queued(run: Run, jobs: int) -> None:
+    queued, _ = run.queue()
+    run.require(queued == jobs, f"{jobs} jobs should be queued, but {queued} are")
+
+
 def measure(run: Run, jobs: int) -> list[float]:
     began, confirmed = run.submit(jobs)
-    queued, _ = run.queue()
-    run.require(queued == jobs, f"{jobs} jobs were confirmed, but {queued} are queued")
+    require_queued(run, jobs)
     return [(jobs - warm_up(jobs)) / (confirmed - began)]
 
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import aio_pika
+import psutil
 import psycopg
 
 from benchmarks import workload
@@ -24,7 +25,7 @@ ROOT = Path(__file__).parent.parent
 STALL = 60  # seconds without a commit after which a run has failed
 
 COMMIT_TIMES = """
-    SELECT extract(epoch FROM pg_xact_commit_timestamp(xmin))::float8 FROM ledger ORDER BY order_id
+    SELECT extract(epoch FROM pg_xact_commit_timestamp(xmin))::float8 FROM {} ORDER BY order_id
 """
 EFFECTS = f"""
     SELECT (SELECT count(*) FROM orders), (SELECT sum({workload.ON_HAND} - on_hand) FROM stock),
@@ -36,6 +37,8 @@ EFFECTS = f"""
 class Run:
     def __init__(self, servers: Servers, contender: Contender, db: psycopg.Connection) -> None:
         self.servers, self.contender, self._db = servers, contender, db
+        self.peak_memory = 0  # of the largest worker process, in bytes
+        self.processes: list[psutil.Process] = []
         self.database_url = servers.postgres.url_for(NAME)
         self._broker_url = servers.rabbitmq.url + NAME
         self._log = servers.rabbitmq.folder.parent / "workers.log"
@@ -69,12 +72,12 @@ class Run:
         self.require(f"{workload.QUEUE}\tquorum" in queues.splitlines(), "not a quorum queue")
         return times
 
-    def queue(self) -> tuple[int, int]:
+    def queue(self, name: str = workload.QUEUE) -> tuple[int, int]:
         """How many messages wait, and how many consumers there are."""
 
         async def look() -> tuple[int, int]:
             async with await aio_pika.connect(self._broker_url) as broker:
-                found = await (await broker.channel()).get_queue(workload.QUEUE)
+                found = await (await broker.channel()).get_queue(name)
                 state = found.declaration_result
                 return state.message_count or 0, state.consumer_count or 0
 
@@ -87,20 +90,30 @@ class Run:
     def workers(self, count: int) -> Iterator[list[Process]]:
         """Entered once all of them consume."""
         command = self.contender.worker.format(app=self.contender.app).split()
+
+        def all_consume() -> bool:
+            self.require(not any(worker.has_ended for worker in started), "a worker ended")
+            return self.queue(self.contender.roll_call)[1] >= count
+
         with ExitStack() as stack:
             started = []
             for _ in range(count):
                 worker = Process(command, self._log, env=self._environment, cwd=self._log.parent)
                 stack.callback(worker.end)
                 started.append(worker)
-            started[0].wait_until(lambda: self.queue()[1] >= count)
+            started[0].wait_until(all_consume)
+            for parent in (psutil.Process(worker.pid) for worker in started):
+                self.processes += [parent, *parent.children(recursive=True)]
+            stack.callback(self.processes.clear)
             yield started
-            self.require(self.queue()[1] >= count, "a worker stopped consuming")
+            self.require(all_consume(), "a worker stopped consuming")
 
     def wait_for(self, count: int) -> None:
         done, progressed = 0, time.monotonic()
         while done < count:
-            time.sleep(0.25)
+            time.sleep(0.25 + done / 200_000)  # counting must not take the workers' processor
+            sizes = (each.memory_info().rss for each in self.processes if each.is_running())
+            self.peak_memory = max([self.peak_memory, *sizes])
             [(now,)] = self._db.execute("SELECT count(*) FROM ledger")
             if now > done:
                 done, progressed = now, time.monotonic()
@@ -110,18 +123,26 @@ class Run:
         """When PostgreSQL committed each job, by order id. Fails unless each took effect once."""
         [effects] = self._db.execute(EFFECTS)
         self.require(set(effects) == {count}, f"{count} jobs left these counts: {effects}")
-        return [committed for (committed,) in self._db.execute(COMMIT_TIMES)]
+        return self._commit_times("ledger")
+
+    def _commit_times(self, table: str) -> list[float]:
+        return [committed for (committed,) in self._db.execute(COMMIT_TIMES.format(table))]
 
     def rate(self, count: int, since: float = 0) -> float:
-        """Commits a second, after the warm-up and after the time `since`."""
-        times = sorted(self.commit_times(count))[workload.warm_up(count) :]
-        times = [each for each in times if each >= since]
-        self.require(len(times) > count / 4, "most jobs ran during start-up. Raise --jobs.")
-        return (len(times) - 1) / (times[-1] - times[0])
+        """Orders a second, after the warm-up and after the time `since`."""
+        # An order's first and last rows count half each: a follow-up job may write the last.
+        times = sorted(self._commit_times("orders") + self.commit_times(count))
+        times = [each for each in times[2 * workload.warm_up(count) :] if each >= since]
+        self.require(len(times) > count / 2, "most jobs ran during start-up. Raise --jobs.")
+        return (len(times) / 2 - 1) / (times[-1] - times[0])
 
     def drain(self, count: int, workers: int) -> float:
         """The rate at which workers, once all have started, clear a backlog."""
         self.submit(count)
+        return self.clear(count, workers)
+
+    def clear(self, count: int, workers: int) -> float:
+        """`drain`, for jobs that are already submitted."""
         with self.workers(workers):
             since = time.time()
             self.wait_for(count)

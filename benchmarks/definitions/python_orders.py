@@ -20,3 +20,10 @@ async def order_python(ctx: enlist.Context, order_id: int, sku: int, amount: Dec
 async def order_waiting(ctx: enlist.Context, order_id: int, sku: int, amount: Decimal) -> None:
     await asyncio.sleep(0.05)  # as for an answer from another service
     await place(ctx, order_id, sku, amount)
+
+
+@enlist.package(isolation="read_committed")
+def order_blocking(ctx: enlist.Context, order_id: int, sku: int, amount: Decimal) -> None:
+    ctx.db.execute(INSERT_ORDER, order_id, sku, amount)
+    ctx.db.execute(TAKE_STOCK, sku)
+    ctx.db.execute(INSERT_LEDGER, order_id, amount)
