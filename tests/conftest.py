@@ -87,7 +87,7 @@ async def project(tmp_path, servers, database_url, db):
 
 @pytest.fixture
 def own_postgres(tmp_path):
-    """Starts servers that a test may crash: `own_postgres()` or `own_postgres({setting: value})`."""
+    """Starts servers that a test may crash, each with the settings given."""
     with ExitStack() as stack:
 
         def start(settings=None):

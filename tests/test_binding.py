@@ -8,7 +8,8 @@ import pytest
 TABLES = """
     CREATE TYPE mood AS ENUM ('calm', 'cross');
     CREATE DOMAIN code AS varchar(3);
-    CREATE TABLE things (id bigint, name varchar(3), code code, mood mood, letter char(3), tags int[]);
+    CREATE TABLE things (
+        id bigint, name varchar(3), code code, mood mood, letter char(3), tags int[]);
 """
 
 
@@ -51,7 +52,10 @@ async def test_a_value_too_long_for_its_column_fails(things, column):
 
 
 async def test_text_is_read_as_a_quoted_literal_would_be(things):
-    query = "INSERT INTO things (mood, name) VALUES (:t, left(:t, 2)) RETURNING to_jsonb(:t) || jsonb_build_array(:t, name, :t IS NULL)"
+    query = (
+        "INSERT INTO things (mood, name) VALUES (:t, left(:t, 2)) "
+        "RETURNING to_jsonb(:t) || jsonb_build_array(:t, name, :t IS NULL)"
+    )
     assert await evaluate(things, query, t=("text", "calm")) == ["calm", "calm", "ca", False]
     grouped = "SELECT :t || n FROM generate_series(1, 1) n GROUP BY :t || n"
     assert await evaluate(things, grouped, t=("text", "a")) == "a1"
@@ -68,7 +72,10 @@ async def test_an_int_narrows_only_where_a_function_wants_it(project):
 
 
 async def test_lists_and_json_are_bound_with_their_types(things):
-    query = "SELECT :ids @> ARRAY[2] AND 3 = ANY(:ids) AND :doc.price * 2 = 39.80 AND :doc ->> 'name' = :doc.name"
+    query = (
+        "SELECT :ids @> ARRAY[2] AND 3 = ANY(:ids) "
+        "AND :doc.price * 2 = 39.80 AND :doc ->> 'name' = :doc.name"
+    )
     doc = {"price": Decimal("19.90"), "name": "a"}
     assert await evaluate(things, query, ids=("int[]", [2, 3]), doc=("json", doc)) is True
 
@@ -89,7 +96,8 @@ async def test_a_value_of_an_unlisted_type_keeps_its_type_between_tasks(things):
           - foreach: $found
             as: row
             tasks:
-              - sql: SELECT (date '2026-01-31' + :span)::date, :mood > 'calm' AND :small = 0.1::float4 AND length(:row.raw) = 2
+              - sql: SELECT (date '2026-01-31' + :span)::date,
+                  :mood > 'calm' AND :small = 0.1::float4 AND length(:row.raw) = 2
                 into: [later, same]
           - {python: "labels:label", with: {text: "${round}"}, into: [label]}
         """,
@@ -119,11 +127,13 @@ async def test_into_takes_exactly_one_row_of_as_many_columns(things, query, cure
 async def test_a_sql_file_runs_its_statements_in_order(things):
     things.write(
         "sql/fill.sql",
-        "\ufeffINSERT INTO things (id) VALUES (:n);\r\n-- and again\r\nUPDATE things SET id = id + :n;\r\n",
+        "\ufeffINSERT INTO things (id) VALUES (:n);\r\n"
+        "-- and again\r\nUPDATE things SET id = id + :n;\r\n",
     )
     things.write(
         "fill",
-        "parameters: {n: int}\ntasks: [{sql_file: sql/fill.sql, count: changed}]\nreturns: [changed]",
+        "parameters: {n: int}\n"
+        "tasks: [{sql_file: sql/fill.sql, count: changed}]\nreturns: [changed]",
     )
     assert (await things.run("fill", {"n": 2})).result == {"changed": 1}
     assert await things.column("SELECT id FROM things") == [4]

@@ -22,9 +22,11 @@ TABLES = """
         AS $$ INSERT INTO paths VALUES (job, current_query() LIKE 'CALL%') $$;
     CREATE FUNCTION meddle() RETURNS text LANGUAGE plpgsql AS $$
     DECLARE found_state text := current_setting('work_mem') || (to_regclass('pg_temp.left') IS NULL)
-        || (SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND classid = 9 AND objsubid = 2);
+        || (SELECT count(*) FROM pg_locks
+            WHERE pid = pg_backend_pid() AND classid = 9 AND objsubid = 2);
     BEGIN
-        SET work_mem = '77kB'; CREATE TEMP TABLE "left" (); PERFORM pg_try_advisory_lock(9, pg_backend_pid());
+        SET work_mem = '77kB'; CREATE TEMP TABLE "left" ();
+        PERFORM pg_try_advisory_lock(9, pg_backend_pid());
         RETURN found_state;
     END $$;
 """
@@ -57,13 +59,15 @@ variables: {total: {type: decimal, default: 0.50}}
 tasks:
   - sql: SELECT note_path(:job_id)
   - name: take
-    sql: UPDATE stock SET on_hand = on_hand - 1, found = true WHERE sku = :n AND found IS NULL RETURNING sku, make_interval(months => sku), :doc -> 'a'
+    sql: UPDATE stock SET on_hand = on_hand - 1, found = true WHERE sku = :n AND found IS NULL
+      RETURNING sku, make_interval(months => sku), :doc -> 'a'
     into: [sku, span, inner]
     count: taken
   - set: {total: ":total + :amount", half: ":sku / 2"}
   - when: ":half % 2 = 0"
     tasks:
-      - sql: INSERT INTO seen (job, span, doc, amount) VALUES (:job_id, :span * 2, :inner, :total) RETURNING 1
+      - sql: INSERT INTO seen (job, span, doc, amount)
+          VALUES (:job_id, :span * 2, :inner, :total) RETURNING 1
         count: written
       - {name: refuse, when: ":n % 20 = 0", reject: "no ${n}"}
   - {disabled: true, sql: SELECT 1 / 0}
@@ -77,7 +81,8 @@ tasks:
     id: "child-${job_id}-${n}"
     with: {n: $n, amount: $amount, note: $note, fixed: 010}
   - {name: late, sql: "INSERT INTO deferred VALUES (:n)"}
-  - sql: INSERT INTO seen (job, note, level) VALUES (:job_id, meddle(), current_setting('transaction_isolation'))
+  - sql: INSERT INTO seen (job, note, level)
+      VALUES (:job_id, meddle(), current_setting('transaction_isolation'))
 """,
 }
 CHILD = """
@@ -92,7 +97,8 @@ OUTCOME = [
     "SELECT t::text FROM children t",
     "SELECT t::text FROM deferred t",
     "SELECT (job_id, state, digest, package, attempts, result)::text FROM enlist.receipts",
-    "SELECT (job_id, task, reason, error, jsonb_array_length(attempts))::text FROM enlist.dead_letters",
+    "SELECT (job_id, task, reason, error, jsonb_array_length(attempts))::text "
+    "FROM enlist.dead_letters",
 ]
 
 

@@ -204,7 +204,8 @@ async def test_sigterm_finishes_what_it_can_and_returns_the_rest_at_no_cost(proj
     await project.submit("wait", {"lock": 3}, id="not-taken")
     worker = await project.worker("--concurrency", 2, "--grace", "3s")
     await project.until(
-        "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'advisory' AND datname = current_database()",
+        "SELECT count(*) FROM pg_stat_activity "
+        "WHERE wait_event = 'advisory' AND datname = current_database()",
         2,
     )
     worker.process.terminate()
@@ -267,7 +268,8 @@ async def test_old_receipts_are_pruned_but_not_those_that_are_still_needed(proje
         INSERT INTO enlist.receipts (job_id, state, changed_at)
         SELECT id, state, now() - age::interval FROM (VALUES
             ('old', 'done', '8 days'), ('young', 'done', '6 days'), ('dead', 'dead', '8 days'),
-            ('pending', 'pending', '8 days'), ('delayed', 'cancelled', '8 days')) v (id, state, age);
+            ('pending', 'pending', '8 days'), ('delayed', 'cancelled', '8 days')
+        ) v (id, state, age);
         INSERT INTO enlist.checkpoints VALUES ('old', '/a', 'done');
         SELECT enlist.submit('noop', id => 'delayed', delay => '1 day');
         """
@@ -282,7 +284,8 @@ async def test_a_backlog_on_any_queue_keeps_receipts_from_being_pruned(project):
     project.write("noop", "tasks: [{sql: SELECT 1}]")
     await project.submit("noop", id="old")
     await project.db.execute(
-        "INSERT INTO enlist.receipts (job_id, state, changed_at) VALUES ('old', 'done', now() - interval '8 days')"
+        "INSERT INTO enlist.receipts (job_id, state, changed_at) "
+        "VALUES ('old', 'done', now() - interval '8 days')"
     )
     await project.db.execute(
         "INSERT INTO enlist.queues VALUES ($1, now() - interval '9 days')", project.queue
@@ -292,7 +295,8 @@ async def test_a_backlog_on_any_queue_keeps_receipts_from_being_pruned(project):
     )
     for _ in range(2):  # two rounds of pruning have begun, so one has ended
         seen = await project.until(
-            "SELECT max(seen_empty_at) FROM enlist.queues WHERE seen_empty_at > now() - interval '1 day'"
+            "SELECT max(seen_empty_at) FROM enlist.queues "
+            "WHERE seen_empty_at > now() - interval '1 day'"
         )
         await project.until(f"SELECT max(seen_empty_at) > '{seen}' FROM enlist.queues")
     assert await project.column("SELECT job_id FROM enlist.receipts") == ["old"]

@@ -16,6 +16,9 @@ __all__ = ["Declined", "Publisher", "Refused"]
 
 T = TypeVar("T")
 
+# A broker that crashes just after creating a quorum queue forgets it, confirmed messages and all.
+NEW_QUEUE_SECONDS = 1
+
 
 class Publisher:
     """Has a connection of its own, since a memory alarm blocks any connection that publishes."""
@@ -24,7 +27,7 @@ class Publisher:
         self._urls, self._timeout, self._purpose = urls, timeout, purpose
         self._connection: AbstractConnection | None = None
         self._channel: Confirms | None = None
-        self._opening = asyncio.Lock()
+        self._opening, self._declaring = asyncio.Lock(), asyncio.Lock()
         self._declared: set[tuple[str, float | None]] = set()
         self._in_flight: dict[str, asyncio.Event] = {}
 
@@ -59,11 +62,19 @@ class Publisher:
 
     async def declare(self, queue: str, delay: float | None = None) -> None:
         """Declare a job queue or, with `delay`, one of its retry queues."""
-        if (queue, delay) not in self._declared:
+        if (queue, delay) in self._declared:
+            return
+        name = queue if delay is None else topology.retry_queue(queue, delay)
+        async with self._declaring:
+            if (queue, delay) in self._declared:
+                return
+            is_new = await self.ask(lambda connection: topology.count(connection, name)) is None
             if delay is None:
                 await self.ask(lambda connection: topology.declare_queue(connection, queue))
             else:
                 await self.ask(lambda c: topology.declare_retry_queue(c, queue, delay))
+            if is_new:
+                await asyncio.sleep(NEW_QUEUE_SECONDS)
             self._declared.add((queue, delay))
 
     async def send_jobs(

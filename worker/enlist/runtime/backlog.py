@@ -14,7 +14,7 @@ from enlist.runtime.tally import Tally
 
 class Backlog:
     def __init__(self, runner: Runner, tally: Tally, queues: list[str]) -> None:
-        # A batcher stands here once for each of its lanes, so that a lane takes a slot as a job does.
+        # A batcher stands here once for each of its lanes: a lane takes a slot as a job does.
         self._ready: deque[Arrival | Batcher] = deque()
         self._idle: list[asyncio.Future[None]] = []
         is_on = runner.settings.fast_path and not tracing.is_on()  # a trace has a span for each job

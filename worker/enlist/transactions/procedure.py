@@ -125,12 +125,14 @@ class Procedure:
         document = _json_object({"id": job_id, "package": name, "parameters": _json_object(values)})
         self.lines.append(f"{job_id} := {id}; {body} := {document};")
         self.decline_if(
-            f"octet_length({job_id}) NOT BETWEEN 1 AND {MAX_ID_BYTES} OR octet_length({body}) > {MAX_BODY_BYTES}"
+            f"octet_length({job_id}) NOT BETWEEN 1 AND {MAX_ID_BYTES} "
+            f"OR octet_length({body}) > {MAX_BODY_BYTES}"
         )
-        row = f"{job_id}, {name}, '', {sql.quote_text(queue)}, convert_to({body}, 'UTF8'), NULL, enlist_id"
-        self.lines.append(
-            outbox.insert(f"clock_timestamp() + make_interval(secs => {delay}), {row}") + ";"
+        row = (
+            f"clock_timestamp() + make_interval(secs => {delay}), {job_id}, {name}, '', "
+            f"{sql.quote_text(queue)}, convert_to({body}, 'UTF8'), NULL, enlist_id"
         )
+        self.lines.append(outbox.insert(row) + ";")
         self.sends = True
 
     def decline_if(self, condition: str) -> None:
@@ -149,7 +151,8 @@ class Procedure:
         binding, text = await self._bind(statement, wants_rows=False)
         if binding.prepared.get_attributes() or statement.words[0] == "select":
             self.lines.append(
-                f"enlist_count := 0; FOR enlist_row IN {text}\nLOOP enlist_count := enlist_count + 1; END LOOP;"
+                f"enlist_count := 0; FOR enlist_row IN {text}\n"
+                "LOOP enlist_count := enlist_count + 1; END LOOP;"
             )
         else:
             self.lines.append(
