@@ -261,6 +261,13 @@ async def test_misbehaving_code_harms_no_other_job(shop):
         def exits(ctx):
             sys.exit(3)
 
+        @culprit
+        async def exits_in_a_subtask(ctx):
+            async def helper():
+                sys.exit(3)
+            async with asyncio.TaskGroup() as group:
+                group.create_task(asyncio.wait_for(helper(), 60))
+
         @slow
         async def never_returns(ctx):
             while not go.is_set():
@@ -303,6 +310,7 @@ async def test_misbehaving_code_harms_no_other_job(shop):
     worker = await shop.worker("--concurrency", "1")
     complaints = {
         "exits": "SystemExit",
+        "exits_in_a_subtask": "SystemExit",
         "never_returns": "timed out",
         "leaves_a_query_running": "still running",
         "calls_back_on_the_loop": "callback",

@@ -174,7 +174,10 @@ def _submit_file(
             bar.advance(line, len(batch.messages))
         try:
             _with_client(settings, send)
+        except InputError:  # a setting or the queue is wrong, which shows before any job is sent
+            raise
         except BaseException:
+            bar.stop()
             risk = f"{totals['without_id']:,} have no id, and could run twice"
             again = risk if totals["without_id"] else "each has an id, so none will run twice"
             say(f"Some jobs may have been submitted. If you run this again: {again}.", err=True)

@@ -43,7 +43,9 @@ def kind_of(letter: Letter) -> Kind:
 
 
 def job_of(letter: Letter) -> wire.Job | None:
-    return wire.decode(letter.job or letter.body, letter.job_id) if letter.digest else None
+    with suppress(wire.Unreadable):  # a mapping may have made a job that is past the limits
+        return wire.decode(letter.job or letter.body, letter.job_id) if letter.digest else None
+    return None
 
 
 def read_since(text: str) -> datetime:
@@ -108,6 +110,8 @@ async def describe(home: Database, letter: Letter) -> dict[str, Any]:
     return exported(letter) | {
         "kind": kind,
         "closed_at": letter.closed_at,
+        "replayed_as": letter.replayed_as,
+        "edited": letter.edited and letter.edited.decode(errors="backslashreplace"),
         "parameters": job and job.parameters,
         "attempts": from_json(letter.attempts),
         "properties": from_json(letter.properties),

@@ -18,13 +18,14 @@ from enlist.errors import Hopeless, InputError, Unknown
 from enlist.job import Job, Message, Unreadable
 from enlist.model.package import Package
 from enlist.settings import Settings
-from enlist.store import checkpoints, letter_search, replays
+from enlist.store import checkpoints, letter_search, receipts, replays
 from enlist.store.letter_search import Letter, Selection
 from enlist.store.replays import Replay
 from enlist.store.sessions import Database, Session
 from enlist.tasks import load_packages
 from enlist.values import from_json
 
+TAKEN = "Its id belongs to another job. Add --new-id."
 LISTED = 100  # a report names this many new ids, and this many reasons for leaving letters
 
 
@@ -91,7 +92,7 @@ def prepare(letter: Letter, options: Options) -> Replay:
     if options.new_id:
         message.id = str(uuid4())
     elif letter.reason == "id_conflict":
-        raise InputError("Its id belongs to another job. Add --new-id.")
+        raise InputError(TAKEN)
     elif letter.reason == "no_id" and options.body is None:
         raise InputError("It has no id. Add --new-id.")
     if (kind := kind_of(letter)) in (Kind.PUBLISHED, Kind.FOREIGN):
@@ -104,9 +105,6 @@ def prepare(letter: Letter, options: Options) -> Replay:
     is_same_id = job.id == letter.job_id
     if not (is_same_id or options.new_id or letter.digest is None):
         raise InputError("The new body has another id. Keep the id, or add --new-id.")
-    is_taken = letter.receipt_state and not letter.owns_receipt
-    if is_same_id and is_taken and letter.receipt_digest != job.digest:
-        raise InputError("Its id belongs to another job. Add --new-id.")
     is_changed = not is_same_id or job.digest != letter.digest
     if letter.has_checkpoints and is_changed and not (options.resume or options.from_start):
         raise InputError(
@@ -127,7 +125,7 @@ def _job(replay: Replay, options: Options) -> Job:
             document = wire.read_body(message.body) | {"parameters": options.edit(job)}
             message.body, replay.is_edited = wire.encode_body(document), True
             job = wire.decode(message.body, message.id)
-    except (Unreadable, ValueError) as error:
+    except (Unreadable, ValueError, ArithmeticError) as error:
         raise InputError(f"It is not a job: {error}. Repair it with --body.") from None
     except (Hopeless, Unknown) as error:
         raise InputError(str(error)) from None
@@ -135,9 +133,19 @@ def _job(replay: Replay, options: Options) -> Job:
     return job
 
 
+async def _checked(db: Session, replay: Replay, options: Options) -> Replay:
+    """A letter with no receipt of its own may name an id that other work has taken."""
+    if replay.job and not (options.new_id or replay.letter.owns_receipt):
+        receipt = await receipts.find(db, replay.job.id)
+        if receipt and receipt.digest != replay.job.digest:
+            raise InputError(TAKEN)
+    return replay
+
+
 async def replay(home: Database, selection: Selection, options: Options) -> AsyncIterator[Report]:
     """Replay the oldest first. Yields the report so far, often; the caller may stop at any."""
     report, due = Report(), time.monotonic()
+    selection = replace(selection, state="open")
     async with home.session() as db:
         report.matched, highest = await letter_search.extent(db, selection)
     if options.body is not None and report.matched > 1:
@@ -173,7 +181,7 @@ async def _replay_batch(
     ready = []
     for letter in letters:
         try:
-            ready.append(prepare(letter, options))
+            ready.append(await _checked(db, prepare(letter, options), options))
         except InputError as refusal:
             report.refuse(letter, str(refusal))
             continue

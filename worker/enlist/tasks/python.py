@@ -24,6 +24,8 @@ from enlist.values import brief, convert, infer, literal, to_json
 
 STOP_SECONDS = 1
 
+_is_users = contextvars.ContextVar("is_users", default=False)
+
 
 class _Callee:
     function: Callable[..., Any]
@@ -133,6 +135,9 @@ class Python(Task):
                 outcome.set_result((result, error))
 
         async def in_task() -> None:
+            _is_users.set(True)
+            if not loop.get_task_factory():
+                loop.set_task_factory(_make_task)
             try:
                 finish(await function(context, **arguments), None)
             except BaseException as error:  # even SystemExit is only this job's failure
@@ -169,6 +174,22 @@ class Python(Task):
         if error:
             raise _with_traceback(error)
         return result
+
+
+def _make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    """asyncio ends its loop when any task exits, also one that user code made with `gather`."""
+    if not _is_users.get():
+        return asyncio.Task(work, loop=loop, **options)
+
+    async def contained() -> Any:
+        try:
+            return await work
+        except (SystemExit, KeyboardInterrupt) as error:
+            raise _with_traceback(error) from None
+
+    task = asyncio.Task(contained(), loop=loop, **options)
+    task.add_done_callback(lambda _: work.close())  # it may be cancelled before it starts
+    return task
 
 
 def _without_records(value: Any) -> Any:
