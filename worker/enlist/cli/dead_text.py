@@ -56,7 +56,7 @@ def print_letter(letter: dict[str, Any], body: bytes) -> None:
     keys = "package", "task", "reason", "group", "exchange"
     facts |= {key: letter[key] for key in keys}
     facts["key" if letter["exchange"] else "queue"] = letter["routing_key"]
-    facts["new id"] = letter.get("replayed_as")
+    facts["new id"] = letter["replayed_as"]
     for name, value in facts.items():
         if value:
             say(f"  {name:<9}{cell(value)}")
@@ -68,7 +68,7 @@ def print_letter(letter: dict[str, Any], body: bytes) -> None:
         text = body[:BODY_BYTES].decode(errors="backslashreplace")
         _section(f"Body ({counted(len(body), 'byte')}{cut})", text)
         _section("Properties", readable_json(letter["properties"]))
-    if letter.get("edited"):
+    if letter["edited"]:
         _section("Replayed as", letter["edited"])
     if letter["kind"] == "job" and letter["state"] != "replayed":
         lines = [

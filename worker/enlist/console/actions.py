@@ -36,7 +36,8 @@ class Run:
 
     def __init__(self, reports: AsyncIterator[Report], options: Options, back: str) -> None:
         self.options, self.back, self.report = options, back, Report()
-        self.job_id: str | None = None
+        self.job_id: str | None = None  # to follow, if it replayed one
+        self.form: list[tuple[str, Any]] = []  # what does in earnest what this one previewed
         self.error, self.is_stopped = "", False
         self.task = asyncio.create_task(self._follow(reports))
 
@@ -46,7 +47,7 @@ class Run:
 
     async def _follow(self, reports: AsyncIterator[Report]) -> None:
         try:
-            async for self.report in reports:  # noqa: B020
+            async for self.report in reports:
                 if self.is_stopped:
                     return
         except Exception as error:
@@ -86,7 +87,9 @@ async def _chosen(request: web.Request) -> tuple[Mapping[str, Any], Selection]:
 async def replay_many(request: web.Request) -> web.Response:
     form, selection = await _chosen(request)
     back = link("/dead/letters", filters_of(form))
-    key = await _start(request.app[CONSOLE], selection, _read_options(form), back)
+    console = request.app[CONSOLE]
+    key = await _start(console, selection, _read_options(form), back)
+    console.runs[key].form = [field for field in form.items() if field[0] != "dry_run"]
     raise web.HTTPSeeOther(f"/dead/replays/{key}")
 
 

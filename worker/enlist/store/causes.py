@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 LONGEST = 200
 
-_QUOTED = r"""b?(?:"[^"]*"?|'[^']*'?)"""  # a long error may have lost its closing quote
+_QUOTED = r"""b?(?:"[^"]*"?|'[^']*'?)"""  # the closing quote may be on a later line
 # Stretches of data, by the words that PostgreSQL, Python and Enlist put around them.
 _DATA = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\)=\(.*?(?:\)(?= already exists| is (?:not|still) | conflicts with|\.$)|$)", ")=(…)"),
         (
-            r"(Failing row contains|Partition key of the failing row contains|^deadlock detected).*",
+            r"([Ff]ailing row contains|^deadlock detected).*",
             r"\1 …",
         ),
         (r'^(Parameter "\w+" \(\S+\) is ).*(?=, but )', r"\1…"),
@@ -32,17 +32,14 @@ _KEPT = re.compile(
         | \b[45]\d\d(?=\ (?:Client|Server)\ Error|,\ message=) | \[Errno\ -?\d+\] | \butf-8\b)""",
     re.VERBOSE | re.IGNORECASE,
 )
-_WORD = re.compile(r"[^\W_]+")
+_ID = re.compile(r"(?<![^\W_])[^\W\d_]*\d[^\W_]*")  # letters and digits, with a digit among them
 _NUMBERS = re.compile(r"(?:(?<![\w#])[-+])?#(?:(?:[-+.,:/ ]|, )?-?#)*")
-
-
-def _is_id(word: str) -> bool:
-    return any(map(str.isdigit, word))
 
 
 def fold(error: str, values: Iterable[object] = ()) -> str:
     """`values` are the job's id and parameters, which vary wherever the error quotes them."""
-    text = error[:1000].partition("\n")[0]
+    text = error.partition("\n")[0]
+    text = text[:500] + text[500:][-300:]  # what a long line loses is data, in its middle
     for pattern, replacement in _DATA:
         text = pattern.sub(replacement, text)
     own = {value for value in values if isinstance(value, str) and len(value) > 2 and value in text}
@@ -50,5 +47,5 @@ def fold(error: str, values: Iterable[object] = ()) -> str:
     for n in range(0, len(parts), 2):
         for value in sorted(own, key=lambda value: (-len(value), value)):
             parts[n] = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "#", parts[n])
-        parts[n] = _NUMBERS.sub("#", _WORD.sub(lambda m: "#" if _is_id(m[0]) else m[0], parts[n]))
+        parts[n] = _NUMBERS.sub("#", _ID.sub("#", parts[n]))
     return "".join(parts)[:LONGEST]

@@ -65,7 +65,8 @@ async def add(db: Session, letter: DeadLetter, *, owns_receipt: bool) -> bool:
     error = presentable(letter.error)
     values: list[object] = [job_id]
     with suppress(Unreadable):
-        values += decode(letter.job or letter.body, job_id).parameters.values()
+        if letter.digest:
+            values += decode(letter.job or letter.body, job_id).parameters.values()
     cause = fold(error, values)
     group = hashlib.sha256(to_json([letter.package, letter.task, cause])).hexdigest()[:10]
     await db.execute(

@@ -37,17 +37,17 @@ LATEST = """
     SELECT id AS letter, job_id AS id, state, package, task, reason, error, created_at
     FROM enlist.dead_letters WHERE {where} ORDER BY letter DESC LIMIT {limit:d}
 """
-BATCH = f"""
+BATCH = """
     WITH chosen AS (
         SELECT id, octet_length(body) + pg_column_size(attempts) AS size FROM enlist.dead_letters
-        WHERE {{where}} ORDER BY id LIMIT {{limit:d}} {{lock}}
+        WHERE {where} ORDER BY id LIMIT {limit:d} {lock}
     ), fitting AS (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM chosen)
     SELECT id, d.state, job_id, d.digest, d.package, task, reason, error, group_id, exchange,
-           routing_key, body, properties, job, created_at, closed_at, {{attempts}} AS attempts,
-           r.state AS receipt_state, r.digest AS receipt_digest,
+           routing_key, body, properties, job, created_at, closed_at, replayed_as, edited,
+           {attempts}, r.state, r.digest,
            (SELECT bool_or(state = 'failed') FROM enlist.checkpoints WHERE job_id = d.job_id)
     FROM enlist.dead_letters d LEFT JOIN enlist.receipts r USING (job_id)
-    WHERE id = ANY (ARRAY(SELECT id FROM fitting WHERE before < {BATCH_BYTES})) ORDER BY id
+    WHERE id = ANY (ARRAY(SELECT id FROM fitting WHERE before < {size:d})) ORDER BY id
 """
 # Everyone locks letters in the order of their ids, so two people never deadlock.
 MOVE = """
@@ -102,6 +102,8 @@ class Letter:
     job: bytes | None
     created_at: datetime
     closed_at: datetime | None
+    replayed_as: str | None
+    edited: bytes | None
     attempts: str
     receipt_state: str | None
     receipt_digest: bytes | None
@@ -143,7 +145,8 @@ async def batch(
 ) -> list[Letter]:
     """The oldest letters, up to a number and about `BATCH_BYTES`."""
     parts = {"lock": "FOR UPDATE" * lock, "attempts": "d.attempts" if attempts else "'[]'"}
-    return [Letter(*row) for row in await _rows(db, BATCH, selection, limit=limit, **parts)]
+    rows = await _rows(db, BATCH, selection, limit=limit, size=BATCH_BYTES, **parts)
+    return [Letter(*row) for row in rows]
 
 
 async def move(db: Session, selection: Selection, state: str) -> tuple[int, datetime]:

@@ -4,10 +4,16 @@ from dataclasses import dataclass
 
 from enlist.job import Job, Message
 from enlist.store import checkpoints
-from enlist.store.letter_search import Letter, Selection, move
+from enlist.store.letter_search import Letter
 from enlist.store.sessions import Session
 from enlist.values import to_json
 
+CLOSE = """
+    UPDATE enlist.dead_letters d SET state = 'replayed', closed_at = now(),
+           replayed_as = nullif(sent.job_id, d.job_id), edited = sent.edited
+    FROM unnest($1::bigint[], $2::text[], $3::bytea[]) AS sent (id, job_id, edited)
+    WHERE d.id = sent.id AND d.id = ANY($1)
+"""
 REOPEN = """
     INSERT INTO enlist.receipts AS r (job_id, state, digest, package)
     SELECT job_id, 'pending', digest, package
@@ -46,7 +52,10 @@ def _outbox_row(replay: Replay) -> tuple[object, ...]:
 
 async def write(db: Session, replays: list[Replay], *, resume: bool, from_start: bool) -> None:
     """The caller's transaction holds the letters' locks."""
-    await move(db, Selection(letters=[replay.letter.id for replay in replays]), "replayed")
+    closed = [
+        (r.letter.id, r.job and r.job.id, r.message.body if r.is_edited else None) for r in replays
+    ]
+    await db.execute(CLOSE, *zip(*closed, strict=True))
     reopened = set()
     if jobs := {r.job.id: (r.job.id, r.job.digest, r.job.package) for r in replays if r.job}:
         reopened = {row[0] for row in await db.fetch(REOPEN, *zip(*jobs.values(), strict=True))}
