@@ -62,9 +62,7 @@ async def test_an_operator_finds_a_letter_by_keyboard_edits_it_and_follows_the_j
     await editor.fill(text.replace("-5", '"lots"'))
     await press(page, "Replay")
     await reads(page, "must be a number")
-    await editor.fill(
-        (await editor.input_value()).replace('"lots"', "0.PATIENCE * 100000000000000000010")
-    )
+    await editor.fill((await editor.input_value()).replace('"lots"', "0.1000000000000000000010"))
     await press(page, "Preview")
     await reads(page, "It can be replayed")
     await press(page, "Replay")
@@ -73,7 +71,7 @@ async def test_an_operator_finds_a_letter_by_keyboard_edits_it_and_follows_the_j
     await morgue.work()
     await expect(page.locator("h1")).to_contain_text("done")
     row = await morgue.db.fetchrow("SELECT id, amount::text FROM payments")
-    assert tuple(row) == (2**63 - 1, "0.PATIENCE * 100000000000000000010")
+    assert tuple(row) == (2**63 - 1, "0.1000000000000000000010")
 
 
 async def test_a_group_is_discarded_undone_restored_and_replayed_slowly(page, morgue):

@@ -12,10 +12,10 @@ from aiohttp import web
 from enlist.client import letters
 from enlist.client.replay import Options, Report, package_finder, replay
 from enlist.console.letters import (
-    detail,
     editable_text,
     filters_of,
     find_letter,
+    letter_page,
     read_field,
     read_selection,
 )
@@ -124,9 +124,9 @@ async def replay_one(request: web.Request) -> web.Response:
     run = console.runs[key]
     await run.task
     if refusal := run.error or next(iter(run.report.refusals), None):
-        return await detail(request, 400, refusal=refusal, form=form, **typed)
+        return await letter_page(request, 400, refusal=refusal, form=form, **typed)
     if options.dry_run and run.report.replayed:  # stay here, so that the edit is not lost
-        return await detail(request, preview=run.report, form=form, **typed)
+        return await letter_page(request, preview=run.report, form=form, **typed)
     run.job_id = None if options.new_id else letter.job_id
     raise web.HTTPSeeOther(f"/dead/replays/{key}")
 

@@ -107,14 +107,16 @@ def editable_text(letter: Letter) -> str:
     return printable(letter.body.decode(errors="backslashreplace").replace("\r\n", "\n"))
 
 
-@routes.get(r"/dead/{number:\d{1,18}}")
-async def detail(request: web.Request, code: int = 200, **refused: Any) -> web.Response:
+async def letter_page(request: web.Request, code: int = 200, **posted: Any) -> web.Response:
     letter = await find_letter(request)
     found = await letters.describe(request.app[CONSOLE].databases.home, letter)
     text = editable_text(letter)
     is_editable = letter.state == "open" and len(text) <= SHOWN_CHARACTERS
     values = {"letter": found, "text": text, "is_editable": is_editable, "form": {}}
-    return render(request, "letter", code, **values | refused)
+    return render(request, "letter", code, **values | posted)
+
+
+routes.get(r"/dead/{number:\d{1,18}}")(letter_page)
 
 
 @routes.get(r"/dead/{number:\d{1,18}}/body")

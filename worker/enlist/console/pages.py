@@ -29,8 +29,8 @@ async def front(request: web.Request) -> web.Response:
         bars = await overview.activity(db, *SPANS[span])
         groups = await letter_search.groups(db, Selection(), 5)
     top = max(1, *(bar["done"] + bar["failed"] for bar in bars))
-    plot = {"bars": bars, "top": top, "span": span, "spans": SPANS}
-    return render(request, "overview", **found, **plot, groups=groups)
+    found.update(groups=groups, bars=bars, top=top, span=span, spans=SPANS)
+    return render(request, "overview", **found)
 
 
 @routes.get("/job")
