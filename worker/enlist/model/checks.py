@@ -18,8 +18,11 @@ MAX_SUGGESTIONS = 200  # names compared with a misspelt one, so that many mistak
 
 
 def about(subject: Task | Package, mistake: Mistake) -> str:
-    what = "task" if isinstance(subject, Task) and type(subject) is not Container else "package"
-    return f'{subject.source.at(mistake.key)}: {what} "{subject.name}" {mistake.message}'
+    if isinstance(subject, Package) or type(subject) is Container:
+        who = f'package "{subject.name}"'
+    else:
+        who = f'task "{subject.name}"' if "name" in (subject.source.lines or ()) else "this task"
+    return f"{subject.source.at(mistake.key)}: {who} {mistake.message}"
 
 
 def told(subject: Task | Package, mistakes: Iterable[Mistake], suffix: str = "") -> list[str]:

@@ -73,10 +73,16 @@ class Declaration(Model):
         return convert(self.type, value)
 
 
+def _declaration(value: Any) -> Any:
+    if not isinstance(value, str | dict | Declaration):
+        raise ValueError('needs a type, such as int or "int[]"')
+    return {"type": value} if isinstance(value, str) else value
+
+
 Declared = Annotated[
     Declaration,
     BeforeValidator(
-        lambda value: {"type": value} if isinstance(value, str) else value,
+        _declaration,
         json_schema_input_type=Declaration | Annotated[str, WithJsonSchema({"enum": TYPES})],
     ),
 ]

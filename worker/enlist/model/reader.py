@@ -157,7 +157,7 @@ class Reader:
             except ValidationError as invalid:
                 errors = invalid.errors()
             else:
-                faulty |= {key for key, line in values.lines.items() if line in self.misread}
+                faulty |= {key for key in values if self._is_misread(values, key)}
                 built._source = Source(str(self.path), values.line, values.lines, frozenset(faulty))
                 return built
             for error in errors:
@@ -194,6 +194,11 @@ class Reader:
                     self.complain(line, f'{subject}"{key}" is empty. Give it a value.')
                     faulty.add(key)
         return faulty
+
+    def _is_misread(self, owner: Any, key: str | int) -> bool:
+        if not self.misread or owner.lines[key] in self.misread:
+            return bool(self.misread)
+        return any(self._is_misread(owner[key], k) for k in getattr(owner[key], "lines", ()))
 
     def _drop(self, values: Mapping, key: str) -> None:
         value = values.pop(key)

@@ -12,6 +12,7 @@ from enlist.values import Plain
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000  # counted with every alias written out
+CHARACTERS_PER_VALUE = 50  # or aliases of one long text would multiply it without bound
 
 _UNQUOTED = re.compile(r"(?:[:,\[{-]\s+|[\[{,])(:[^\W\d][\w.]*)")
 
@@ -68,6 +69,7 @@ class _Reader:
             raise Malformed(_line(event), 'a value that starts with "!" must be put in quotes.')
         elif isinstance(event, events.ScalarEvent):
             value = self.scalar(event)
+            self.values += len(event.value) // CHARACTERS_PER_VALUE
         elif depth <= MAX_DEPTH:
             is_list = isinstance(event, events.SequenceStartEvent)
             value = self.sequence(depth) if is_list else self.mapping(depth)
@@ -147,7 +149,7 @@ def _quote_it(reference: str) -> str:
 
 
 def _hint(line: str) -> str | None:
-    if re.search(r"^\s*\t|\t", line):
+    if "\t" in line:
         return "YAML takes no tabs here; use spaces."
     if "\xa0" in line:
         return "this line has a no-break space; replace it with a plain one."
@@ -163,7 +165,9 @@ def read_yaml(text: str, mistakes: list[tuple[int, str]]) -> Any:
         return _Reader(text, mistakes).document()
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
-        source = "".join(text.split("\n")[line - 1 : line])
+        above, source = [*["", *text.split("\n")][line - 1 : line + 1], "", ""][:2]
+        if "\xa0" in above and not _hint(source):  # the parser notices that one line late
+            line, source = line - 1, above
         cure = 'Check the indentation, and quote any value that holds ": " or " #".'
         raise Malformed(line, _hint(source) or f"not YAML: {error.problem}. {cure}") from None
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
