@@ -1,5 +1,7 @@
 """`copy`, within one connection and between two."""
 
+import asyncio
+import gc
 import tracemalloc
 
 import asyncpg
@@ -120,6 +122,23 @@ async def test_a_copy_stops_at_its_timeout_whichever_side_is_slow(copy):
         ("SELECT generate_series(1, 1000000000) AS v", "v int CHECK (pg_sleep(600) IS NULL)"),
     ]:
         assert "timed out" in await copy(query, columns, more="timeout: 300ms")
+
+
+async def test_a_copy_starts_over_when_a_target_that_holds_it_back_is_lost(db, copy):
+    await db.execute("CREATE SEQUENCE once")
+    dies = "pg_terminate_backend(pg_backend_pid()) FROM pg_sleep(0.5)"
+    await db.execute(f"CREATE FUNCTION dies() RETURNS bool RETURN (SELECT {dies})")
+    query = "SELECT repeat('x', 10000) AS v FROM generate_series(1, 3000)"
+    # asyncpg leaves the loss in a future that nobody can reach, and the loop reports that.
+    loop, reports = asyncio.get_running_loop(), []
+    handler = loop.get_exception_handler()
+    loop.set_exception_handler(lambda _, report: reports.append(type(report.get("exception"))))
+    try:
+        assert await copy(query, "v text CHECK (nextval('once') > 1 OR dies())") == 3000
+        gc.collect()
+    finally:
+        loop.set_exception_handler(handler)
+    assert set(reports) <= {asyncpg.ConnectionDoesNotExistError}
 
 
 async def test_a_source_that_talks_loses_no_rows(other, copy):

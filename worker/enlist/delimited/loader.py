@@ -12,12 +12,12 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
 import anyio
 import asyncpg
 
 from enlist.delimited.batches import Batch, Batches, bad_row
+from enlist.delimited.copying import copy_in, in_thread
 from enlist.delimited.faults import BadRow, FileFault, printable
 from enlist.delimited.layout import Layout, find_layout
 from enlist.delimited.options import LoadOptions
@@ -26,7 +26,6 @@ from enlist.delimited.source import Source
 from enlist.delimited.table import Table, find_table
 from enlist.errors import TaskError
 
-T = TypeVar("T")
 Progress = Callable[[int, int | None], None]
 
 # Classes of SQLSTATE. A row is at fault for bad data, a constraint, a size or a trigger's RAISE;
@@ -43,16 +42,16 @@ async def load_file(
     try:
         async with _savepoint(db, "enlist_load"):
             target = await find_table(db, table)
-            size, _ = version = await _in_thread(_version, path)
+            size, _ = version = await in_thread(_version, path)
             open_source = partial(Source, path, options.encoding)
-            with closing(await _in_thread(open_source)) as source:
-                layout = await _in_thread(lambda: find_layout(source.read(), target, options))
+            with closing(await in_thread(open_source)) as source:
+                layout = await in_thread(lambda: find_layout(source.read(), target, options))
             with tempfile.TemporaryFile() as spool:
                 rejects = Rejects(spool, str(path), options)
                 load = _Load(db, target, layout, rejects, lambda done: progress(done, size))
                 count = await load.run(partial(Batches, open_source, layout))
                 await rejects.save(db)
-            if await _in_thread(_version, path) != version:
+            if await in_thread(_version, path) != version:
                 raise FileFault("the file changed during the load. Load it once it is complete.")
             progress(size, size)
             return count
@@ -60,32 +59,6 @@ async def load_file(
         if not isinstance(error, FileFault) and not _is(error, TASK_FAULTS):
             raise
         raise TaskError(printable(f"{path}: {_reason(error)}", 1400)) from error
-
-
-async def copy_in(
-    db: asyncpg.Connection, table: Table, data: AsyncIterator[bytes], poison: bytes, **options: Any
-) -> int:
-    """COPY `data` and give the number of rows. If it raises, `poison` makes the server give up."""
-    # An exception must not leave the generator: asyncpg would cancel the COPY and, if the
-    # server has refused it already, wait for ever for the answer.
-    stopped: list[BaseException] = []
-
-    async def blocks() -> AsyncIterator[bytes]:
-        try:
-            async for block in data:
-                yield block
-        except (Exception, anyio.get_cancelled_exc_class()) as error:
-            stopped.append(error)
-            yield poison
-
-    try:
-        tag = await db.copy_to_table(
-            table.name, schema_name=table.schema, source=blocks(), **options
-        )
-    finally:
-        if stopped:
-            raise stopped[0]
-    return int(tag.split()[-1])
 
 
 @dataclass
@@ -99,7 +72,7 @@ class _Load:
 
     async def run(self, open_batches: Callable[[], Batches]) -> int:
         try:
-            with closing(await _in_thread(open_batches)) as batches:
+            with closing(await in_thread(open_batches)) as batches:
                 return await self._copy(self._stream(batches))
         except asyncpg.PostgresError as error:
             if not _blames_row(error):
@@ -107,7 +80,7 @@ class _Load:
             self.refusal = _reason(error)
         self.rejects.clear()
         count = 0
-        with closing(await _in_thread(open_batches)) as batches:
+        with closing(await in_thread(open_batches)) as batches:
             while batch := await self._next(batches):
                 count += await self._halve(batches, batch, range(len(batch.records)))
         return count
@@ -119,7 +92,7 @@ class _Load:
             return batch
 
         self.advance(batches.source.position())
-        return await _in_thread(read)
+        return await in_thread(read)
 
     async def _stream(self, batches: Batches) -> AsyncIterator[bytes]:
         while batch := await self._next(batches):
@@ -141,7 +114,7 @@ class _Load:
                 self.rejects.add([self._refused(batch, part.start, error)])
                 return 0
         if not batch.kept:
-            batch = await _in_thread(batches.parse, batch)
+            batch = await in_thread(batches.parse, batch)
             self.rejects.add(batch.bad)
             part = range(len(batch.records))
         halves = part[: len(part) // 2], part[len(part) // 2 :]
@@ -154,7 +127,6 @@ class _Load:
                 self.db,
                 self.table,
                 data,
-                b'"',
                 columns=names,
                 format="csv",
                 delimiter=self.layout.copy_delimiter,
@@ -202,11 +174,6 @@ def _version(path: Path) -> tuple[int, int]:
     if not stat.S_ISREG(status.st_mode):
         raise FileFault("this is not a regular file.")
     return status.st_size, status.st_mtime_ns
-
-
-async def _in_thread(function: Callable[..., T], *arguments: object) -> T:
-    # A limiter of its own, or blocking Python tasks that fill the shared one would stall the load.
-    return await anyio.to_thread.run_sync(function, *arguments, limiter=anyio.CapacityLimiter(1))
 
 
 @asynccontextmanager

@@ -2,11 +2,12 @@
 
 import csv
 import io
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import BinaryIO
 
 import asyncpg
 
+from enlist.delimited.copying import copy_in, in_thread
 from enlist.delimited.faults import BadRow, FileFault
 from enlist.delimited.options import LoadOptions
 from enlist.delimited.table import find_table
@@ -54,12 +55,10 @@ class Rejects:
         table = await find_table(db, name)
         if missing := [column for column in COLUMNS if column not in table.fields]:
             raise FileFault(f'the "rejects" table {name} lacks the columns {", ".join(missing)}.')
+        nullable = ["column_name", "value"]
+        await copy_in(db, table, self._blocks(), columns=COLUMNS, format="csv", force_null=nullable)
+
+    async def _blocks(self) -> AsyncIterator[bytes]:
         self._spool.seek(0)
-        await db.copy_to_table(
-            table.name,
-            schema_name=table.schema,
-            source=self._spool,
-            columns=COLUMNS,
-            format="csv",
-            force_null=["column_name", "value"],
-        )
+        while block := await in_thread(self._spool.read, 2**20):
+            yield block

@@ -1,14 +1,14 @@
 """Fetches a URL into a sink, one function for each protocol. The libraries load when first used."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import SplitResult, quote, unquote
 
-import anyio
-
+from enlist import delimited
 from enlist.errors import TaskError
 
 CHUNK = 2**20
@@ -16,6 +16,8 @@ CONNECT_SECONDS = 30
 # A thread cannot be cancelled, so this is what ends one that a silent server holds.
 SILENT_SECONDS = 120
 SCHEMES = ("http", "https", "ftp", "sftp", "s3")
+
+in_thread = partial(delimited.in_thread, abandon=True)
 
 
 class Sink(Protocol):
@@ -29,13 +31,6 @@ async def fetch(url: SplitResult, headers: Mapping[str, str], sink: Sink) -> Non
         await _http(url, headers, sink)
     else:
         await in_thread({"ftp": _ftp, "sftp": _sftp, "s3": _s3}[url.scheme], url, sink)
-
-
-async def in_thread(function: Callable[..., Any], *arguments: object) -> Any:
-    # A limiter of its own, or blocking Python tasks that fill the shared one would stall it.
-    return await anyio.to_thread.run_sync(
-        function, *arguments, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
-    )
 
 
 async def _http(url: SplitResult, headers: Mapping[str, str], sink: Sink) -> None:

@@ -24,8 +24,6 @@ QUIET = {"client_min_messages": "error"}
 # Text that the target reads the same way, whatever its own settings.
 PORTABLE = {"DateStyle": "ISO", "IntervalStyle": "postgres", "extra_float_digits": "3"}
 SWAP_SETTING = "SELECT current_setting($1), set_config($1, $2, true)"
-# Neither a row of the text format nor one of the binary format.
-POISON = b"\\.x\n"
 
 
 @task_kind("copy")
@@ -200,7 +198,7 @@ async def _pipe(
             group.start_soon(read)
             try:
                 names = [column.name for column in columns]
-                return await copy_in(target, table, blocks(), POISON, columns=names, format=form)
+                return await copy_in(target, table, blocks(), columns=names, format=form)
             except Exception as error:  # raised below, or the group would wrap it
                 errors.append(error)
                 group.cancel_scope.cancel()
