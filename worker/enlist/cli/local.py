@@ -42,13 +42,14 @@ def dev(definitions: str | None, http: str) -> None:
 
     Other commands in this folder find the servers. Their data stays in .enlist/.
     """
+    from enlist.console.app import serving
     from enlist.local.dev import Development
     from enlist.local.servers import private_servers
     from enlist.runtime import logs
     from enlist.settings import DEV_FILE
 
     logs.configure()
-    development = Development(definitions, http, say)
+    development = Development(definitions, http, serving, say)
     say(STARTING)
     with private_servers(DEV_FILE.parent) as servers:
         run_async(development.run(servers))

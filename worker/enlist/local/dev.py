@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,15 @@ from enlist.store.sessions import Databases
 POLL_SECONDS = 0.25
 SERVER_VARIABLES = ("ENLIST_DATABASE_URL", "ENLIST_BROKER_URL")
 
+ServeConsole = Callable[[Settings, str], AbstractAsyncContextManager[str]]
+
 
 class Development:
-    def __init__(self, definitions: str | None, http: str, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, definitions: str | None, http: str, serving: ServeConsole, tell: Callable[[str], None]
+    ) -> None:
         """Refuses what it can before the servers take their seconds to start."""
-        self._http, self._tell = http, tell
+        self._http, self._serving, self._tell = http, serving, tell
         self._given: dict[str, Any] = {"definitions": definitions} if definitions else {}
         self._settings = load_settings(**self._given)
         self._announced: Settings | None = None
@@ -107,8 +111,6 @@ class Development:
 
     async def _announce(self, connections: dict[str, str]) -> None:
         """Give the settings to the console, and to other commands."""
-        from enlist.console.app import serving
-
         settings = load_settings(**self._given, connections=connections, find_dev=False)
         if settings == self._announced:
             return
@@ -117,7 +119,7 @@ class Development:
         write_private(draft, json.dumps(state, indent=2))
         draft.replace(DEV_FILE)
         await self._console.aclose()
-        url = await self._console.enter_async_context(serving(settings, self._http))
+        url = await self._console.enter_async_context(self._serving(settings, self._http))
         if not self._announced:
             self._http = url.removeprefix("http://").partition("/")[0]  # port 0 is chosen once
             self._tell(f"The console is at {url} and the servers' URLs are in {DEV_FILE}.")
