@@ -126,7 +126,7 @@ async def replay_one(request: web.Request) -> web.Response:
     if refusal := run.error or next(iter(run.report.refusals), None):
         return await letter_page(request, 400, refusal=refusal, form=form, **typed)
     if options.dry_run and run.report.replayed:  # stay here, so that the edit is not lost
-        return await letter_page(request, preview=run.report, form=form, **typed)
+        return await letter_page(request, 200, preview=run.report, form=form, **typed)
     run.job_id = None if options.new_id else letter.job_id
     raise web.HTTPSeeOther(f"/dead/replays/{key}")
 
