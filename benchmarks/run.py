@@ -1,6 +1,5 @@
 """One contender's run: a fresh database and virtual host, its processes, and the audit."""
 
-import asyncio
 import json
 import os
 import subprocess
@@ -10,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import aio_pika
+import pika
 import psutil
 import psycopg
 
@@ -32,6 +31,10 @@ EFFECTS = f"""
            count(*), count(DISTINCT order_id)
     FROM ledger
 """
+
+
+class TooShort(EnlistError):
+    """Too few jobs were left to time once every worker had started."""
 
 
 class Run:
@@ -74,17 +77,12 @@ class Run:
 
     def queue(self, name: str = workload.QUEUE) -> tuple[int, int]:
         """How many messages wait, and how many consumers there are."""
-
-        async def look() -> tuple[int, int]:
-            async with await aio_pika.connect(self._broker_url) as broker:
-                found = await (await broker.channel()).get_queue(name)
-                state = found.declaration_result
-                return state.message_count or 0, state.consumer_count or 0
-
-        try:
-            return asyncio.run(look())
-        except aio_pika.exceptions.ChannelNotFoundEntity:
-            return 0, 0
+        with pika.BlockingConnection(pika.URLParameters(self._broker_url)) as broker:
+            try:
+                found = broker.channel().queue_declare(name, passive=True).method
+            except pika.exceptions.ChannelClosedByBroker:  # nobody has declared it yet
+                return 0, 0
+        return found.message_count, found.consumer_count
 
     @contextmanager
     def workers(self, count: int) -> Iterator[list[Process]]:
@@ -133,7 +131,8 @@ class Run:
         # An order's first and last rows count half each: a follow-up job may write the last.
         times = sorted(self._commit_times("orders") + self.commit_times(count))
         times = [each for each in times[2 * workload.warm_up(count) :] if each >= since]
-        self.require(len(times) > count / 2, "most jobs ran during start-up. Raise --jobs.")
+        if len(times) <= count / 2:
+            raise TooShort(f"{self.contender.title}: most jobs ran during start-up. Raise --jobs.")
         return (len(times) / 2 - 1) / (times[-1] - times[0])
 
     def drain(self, count: int, workers: int) -> float:

@@ -11,7 +11,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,7 +22,7 @@ from yarl import URL
 from benchmarks import publishing
 from benchmarks.contenders import CONNECTIONS, PEERS, enlist
 from benchmarks.harness import Figure, _print, at_least, stage
-from benchmarks.run import NAME, ROOT, Run, fresh_run
+from benchmarks.run import NAME, ROOT, Run, TooShort, fresh_run
 from benchmarks.scenarios import PARAMETERS, SCENARIOS, SCHEMA, Scenario
 from benchmarks.workload import warm_up
 from enlist.local.process import Process, free_port, is_listening
@@ -112,6 +112,7 @@ def surroundings(servers: Servers, scenario: Scenario) -> Iterator[dict[str, str
 def measure(servers: Servers, name: str, who: str, size: int) -> dict[Figure, float]:
     scenario, contender = SCENARIOS[name], CONTENDERS[who]
     jobs = max(FEWEST_JOBS, round(size * scenario.share))
+    figures = None
     with surroundings(servers, scenario) as variables:
         contender = replace(
             contender,
@@ -119,14 +120,16 @@ def measure(servers: Servers, name: str, who: str, size: int) -> dict[Figure, fl
             app=f"benchmarks.apps.wide_{who}",
             environment=contender.environment | variables | {"BENCHMARK_SCENARIO": name},
         )
-        with fresh_run(servers, contender) as run:
+        with fresh_run(servers, contender) as run, suppress(TooShort):
             url = variables.get("ENLIST_CONNECTION_FULFILMENT", run.database_url)
             with psycopg.connect(url, autocommit=True) as db:
                 db.execute(SCHEMA)
                 figures = MEASURES[scenario.measure](run, jobs)
                 [(holds,)] = db.execute(scenario.check.format(jobs=jobs))
             run.require(holds, f"after {jobs} jobs this is false: {scenario.check}")
-    return figures
+    if figures is None:
+        print(f"{name}, {who}: {jobs} jobs were too few to time; doubling them", file=sys.stderr)
+    return figures or measure(servers, name, who, 2 * size)
 
 
 def table(results: dict[tuple[str, Figure], dict[str, list[float]]]) -> dict[str, list[str]]:
