@@ -8,6 +8,7 @@ import pytest
 import enlist
 from enlist.errors import Unreachable
 from enlist.local.rabbitmq import RabbitMQ
+from enlist.runtime.job_path import NEW_QUEUE_SECONDS
 from tests.campaign.proxy import Proxy
 from tests.mishaps import ask, project_on, restart
 from tests.project import eventually
@@ -16,6 +17,11 @@ WRITE = """
     retry: {attempts: 1}
     tasks:
       - sql: INSERT INTO ran VALUES (:job_id)
+"""
+STUMBLE = """
+    retry: {attempts: 2, delays: [100ms]}
+    tasks:
+      - sql: INSERT INTO ran SELECT :job_id WHERE 1 / (:attempt - 1) = 1
 """
 COSTS = "SELECT job_id FROM enlist.attempts UNION ALL SELECT job_id FROM enlist.dead_letters"
 WAITING = """
@@ -181,20 +187,30 @@ async def test_a_commit_is_synchronous_whatever_the_database_or_a_task_says(shop
     assert await shop.column("TABLE seen") == ["on", "on"]
 
 
-async def test_a_worker_consumes_again_after_a_restart_and_after_its_queue_is_deleted(
+async def test_a_worker_consumes_again_after_a_crash_and_after_its_queue_is_deleted(
     own_broker, rabbitmq
 ):
     shop = own_broker
+    shop.write("stumble", STUMBLE.replace("100ms", "2s"))
+
+    async def is_copied():
+        return await shop.ready(".retry.2s") or await shop.column("TABLE ran")
+
     # A load balancer accepts connections even while the broker is down, and closes them at once.
     async with Proxy(rabbitmq.url) as balancer:
-        worker = await shop.worker(env={"ENLIST_BROKER_URL": balancer.url})
+        env = {"ENLIST_BROKER_URL": balancer.url, "ENLIST_SUBMIT_TIMEOUT": "3s"}
+        worker = await shop.worker(env=env)
+        await asyncio.sleep(NEW_QUEUE_SECONDS)  # until the job queue is not new
+        # The crash comes when the job has just been copied to a retry queue that is.
+        await shop.submit("stumble", id="a")
+        await worker.logs("retry in 2s")
+        await eventually(is_copied)
         await restart(rabbitmq)
-        await shop.submit("write", id="a")
-        await ran(shop, ["a"])
+        await eventually(lambda: shop.column("TABLE ran"), ["a"])
 
         await (await shop.channel()).queue_delete(shop.queue)
         await shop.submit("write", id="b")
-        await ran(shop, ["a", "b"])
+        await eventually(lambda: shop.column("TABLE ran"), ["a", "b"])
         assert await worker.stop() == 0
     assert "Traceback" not in worker.log
 
@@ -235,14 +251,7 @@ async def test_under_a_memory_alarm_a_submit_raises_and_workers_go_on_draining(
     own_broker, rabbitmq
 ):
     shop = own_broker
-    shop.write(
-        "stumble",
-        """
-        retry: {attempts: 2, delays: [100ms]}
-        tasks:
-          - sql: INSERT INTO ran SELECT :job_id WHERE 1 / (:attempt - 1) = 1
-        """,
-    )
+    shop.write("stumble", STUMBLE)
     # More failing jobs than slots: their retries cannot be published, and must not fill them.
     await shop.publish(*jobs("stumble", range(4)), *jobs("write", range(4, 20)))
     await ctl(rabbitmq, "set_vm_memory_high_watermark", "0.0001")

@@ -16,6 +16,7 @@ from pathlib import Path
 import asyncpg
 
 import enlist
+from enlist.broker.publisher import Publisher
 from tests.campaign import auditor, workload
 from tests.campaign.crew import Gauge, Post
 from tests.campaign.faults import Faults
@@ -77,6 +78,11 @@ class Stage:
             sys.executable, "-m", "enlist", "migrate", env=env, stdout=asyncio.subprocess.DEVNULL
         )
         assert await migrating.wait() == 0
+        # RabbitMQ can leave a queue without a leader if it crashes in that queue's first moment.
+        publisher = Publisher(self.brokers[0].url, 60)
+        for delay in (0.2, 1, 5):
+            await publisher.declare(self.queue, delay)
+        await publisher.close()
 
     def _env(self, home, other, *brokers):
         return os.environ | {

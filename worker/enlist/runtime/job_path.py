@@ -34,6 +34,9 @@ log = logging.getLogger("enlist")
 
 DONE = Decision(Action.ACKNOWLEDGE)
 DEFAULT_POLICY = RetryPolicy()
+# RabbitMQ saves a new queue's name up to half a second after it has confirmed messages for it, and
+# a crash before then loses them. So the original is held until the copy's queue is this old.
+NEW_QUEUE_SECONDS = 1
 REFUSAL_SECONDS = 30  # once the broker has failed to store a retry, it is left alone for so long
 
 
@@ -49,6 +52,7 @@ class JobPath:
     throttles: dict[str, Throttle]
     is_stopping: Callable[[], bool]
     _refused_until: float = field(default=0, init=False)
+    _first_used: dict[tuple[str, float | None], float] = field(default_factory=dict, init=False)
 
     async def follow(self, arrival: Arrival) -> None:
         """Returns once the delivery is settled, or its channel has gone."""
@@ -244,10 +248,13 @@ class JobPath:
         if time.monotonic() > self._refused_until:
             try:
                 await self.publisher.send_jobs([copy], queue, delay)
-                return True
             except EnlistError as error:
                 log.warning("%s. Retries wait in the outbox.", str(error).rstrip("."))
                 self._refused_until = time.monotonic() + REFUSAL_SECONDS
+            else:
+                first_used = self._first_used.setdefault((queue, delay), anyio.current_time())
+                await anyio.sleep_until(first_used + NEW_QUEUE_SECONDS)
+                return True
         if not delivery.link.is_open:  # the broker still has the original
             return False
         # Held instead, failing jobs would fill every slot, and only draining ends a memory alarm.
