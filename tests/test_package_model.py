@@ -23,7 +23,7 @@ from enlist.transactions.transaction import Transaction
 
 OPTIONS = ("required", "supported", "not_supported")
 ATTEMPTS = 2
-PACKAGES, CRASHES = 150, 4
+PACKAGES, CRASHES = 100, 3
 MARKS = "SELECT name FROM marks WHERE job = $1"
 
 

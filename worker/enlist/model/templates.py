@@ -57,7 +57,8 @@ def render_text(
             return "$"
         value = resolve(match[1], lookup).value
         if value is None:
-            raise TaskError(f'"{template}" needs {match[0]}, which is null. Give it a value.')
+            # The template is not quoted, since a URL or a header may hold a token.
+            raise TaskError(f"{match[0]} is null, and a text needs it. Give it a value.")
         return escape(match[1], as_text(value)) if escape else as_text(value)
 
     whole = WHOLE.fullmatch(template)

@@ -53,7 +53,7 @@ def explain(model: type[Model], error: ErrorDetails) -> str:
         return f'"{key}" is {brief(error["input"])}, but must be {choices}. {cure}'.rstrip()
     if kind in _EXPECTED:
         return f'"{key}" must be {_EXPECTED[kind]}.'
-    return f'"{key}": {error["msg"]}.'
+    return f'"{key}" {error["msg"].replace("Input should", "must")}.'
 
 
 def _model_in(annotation: Any) -> type[Model] | None:
