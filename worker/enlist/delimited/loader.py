@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import anyio
@@ -33,6 +34,8 @@ Progress = Callable[[int, int | None], None]
 ROW_FAULTS = ("22", "23", "54", "P0")
 TASK_FAULTS = (*ROW_FAULTS, "0A", "3F", "42")
 UNDO_SECONDS = 5
+# On a busy machine, each hand-over to a thread costs more than rewriting a block.
+BLOCKS_AT_ONCE = 6
 
 
 async def load_file(
@@ -81,22 +84,26 @@ class _Load:
         self.rejects.clear()
         count = 0
         with closing(await in_thread(open_batches)) as batches:
-            while batch := await self._next(batches):
-                count += await self._halve(batches, batch, range(len(batch.records)))
+            while found := await self._next(batches):
+                count += await self._halve(batches, found[0], range(len(found[0].records)))
         return count
 
-    async def _next(self, batches: Batches) -> Batch | None:
-        def read() -> Batch | None:
-            if batch := batches.next_batch():
+    async def _next(self, batches: Batches, most: int = 1) -> list[Batch]:
+        def read() -> list[Batch]:
+            found = []
+            for batch in islice(iter(batches.next_batch, None), most):
                 self.rejects.add(batch.bad)
-            return batch
+                found.append(batch)
+                if not batch.kept:  # a clean block: the server is the slower side, and waits
+                    break
+            return found
 
         self.advance(batches.source.position())
         return await in_thread(read)
 
     async def _stream(self, batches: Batches) -> AsyncIterator[bytes]:
-        while batch := await self._next(batches):
-            yield _encode(batch.records)
+        while found := await self._next(batches, BLOCKS_AT_ONCE):
+            yield b"".join(_encode(batch.records) for batch in found)
 
     async def _halve(self, batches: Batches, batch: Batch, part: range) -> int:
         async def block() -> AsyncIterator[bytes]:
