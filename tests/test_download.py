@@ -119,8 +119,8 @@ async def test_errors_name_the_cause_and_no_credentials(site, download, monkeypa
         (f"{http}/loop?sig=hush", "redirects again and again"),
         (f"{http}/odd", "gopher"),
         (f"{site.ftp}/a", "530 Authentication failed"),
-        ("sftp://me:hush@127.0.0.1/a", "enlist[sftp]"),
-        ("s3://me:hush@bucket/a", "enlist[s3]"),
+        ("sftp://me:hush@127.0.0.1/a", 'extra "sftp"'),
+        ("s3://me:hush@bucket/a", 'extra "s3"'),
     ]:
         error = await download(url)
         assert cause in error

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from urllib.parse import SplitResult, quote, unquote
 
 from enlist import delimited
-from enlist.errors import TaskError
+from enlist.errors import TaskError, install_extra
 
 CHUNK = 2**20
 CONNECT_SECONDS = 30
@@ -75,7 +75,7 @@ def _library(name: str, extra: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise TaskError(f"it needs an extra. Run: pip install 'enlist[{extra}]'") from None
+        raise TaskError(f"{name} is missing. {install_extra(extra)}") from None
 
 
 def _open(url: SplitResult, **options: Any) -> Any:
