@@ -61,7 +61,7 @@ async def stage(tmp_path, servers):
 
 async def audited(stage, sabotage="", faults=0):
     (stage.definitions / "sabotage.py").write_text(textwrap.dedent(sabotage))
-    return broken(await stage.run(1, 400, faults, victims=0, only=["COMMIT PREPARED lost"]))
+    return broken(await stage.run(1, 200, faults, victims=0, only=["COMMIT PREPARED lost"]))
 
 
 async def test_the_auditor_notices_broken_receipts(stage):

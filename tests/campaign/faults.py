@@ -72,7 +72,8 @@ class Faults:
         async with self._turns["broker"]:
             leader = self.stage.brokers[0]
             if len(self.stage.brokers) > 1:
-                node = (await self.stage.queues("leader"))[self.stage.queue]
+                listed = await asyncio.to_thread(leader.ctl, "list_queues", "name", "leader")
+                node = dict(line.split("\t") for line in listed.splitlines())[self.stage.queue]
                 leader = next(broker for broker in self.stage.brokers if broker.node == node)
             await self.crash(leader)
 

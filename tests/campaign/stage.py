@@ -16,6 +16,7 @@ from pathlib import Path
 import asyncpg
 
 import enlist
+from enlist.broker import topology
 from enlist.broker.publisher import Publisher
 from tests.campaign import auditor, workload
 from tests.campaign.crew import Gauge, Post
@@ -23,6 +24,7 @@ from tests.campaign.faults import Faults
 from tests.campaign.proxy import Proxy
 
 MOST_AT_ONCE = 5
+RETRY_DELAYS = (0.2, 1, 5)
 UNFINISHED = " UNION ALL ".join(f"SELECT FROM ({sql}) AS t" for sql in auditor.LEFTOVERS.values())
 
 
@@ -66,6 +68,8 @@ class Stage:
         self.submitted, self.inflicted = Counter(), Counter()
         self.is_drained = asyncio.Event()
         self.gauge = None
+        retries = (topology.retry_queue(self.queue, delay) for delay in RETRY_DELAYS)
+        self.queues = [self.queue, topology.dead_queue(self.queue), *retries]
 
     async def prepare(self):
         for server, place in ((self.home, "home"), (self.other, "other")):
@@ -80,8 +84,7 @@ class Stage:
         assert await migrating.wait() == 0
         # RabbitMQ can leave a queue without a leader if it crashes in that queue's first moment.
         publisher = Publisher(self.brokers[0].url, 60)
-        for delay in (0.2, 1, 5):
-            await publisher.declare(self.queue, delay)
+        await asyncio.gather(*(publisher.declare(self.queue, delay) for delay in RETRY_DELAYS))
         await publisher.close()
 
     def _env(self, home, other, *brokers):
@@ -121,11 +124,10 @@ class Stage:
                     await post.end(signal.SIGTERM)
                     keeper.cancel()
             # A second copy that a stopping worker gave back has yet to find its receipt.
-            queues = list(await self.queues())
-            if any((await auditor.queued(urls[2], queues)).values()):
+            if any((await auditor.queued(urls[2], self.queues)).values()):
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self.survivor.run("--burst"), patience)
-        findings = await auditor.audit(workload.transfers(seed, jobs), *urls[:3], queues)
+        findings = await auditor.audit(workload.transfers(seed, jobs), *urls[:3], self.queues)
         return findings | {
             "mishaps of workers": [mishap for post in posts for mishap in post.mishaps],
             "growth of the surviving worker": self.gauge.growth(),
@@ -186,11 +188,6 @@ class Stage:
         url = random.choice(self.brokers).url
         return (await auditor.queued(url, [self.queue]))[self.queue]
 
-    async def queues(self, column="type"):
-        """This campaign's queues by name, each with one of `rabbitmqctl`'s columns."""
-        listed = await asyncio.to_thread(self.brokers[0].ctl, "list_queues", "name", column)
-        return dict(line.split("\t") for line in listed.splitlines() if self.queue in line)
-
     async def _drain(self, rows, patience):
         """Wait until all is done, or nothing has moved for too long; the auditor will say which."""
         best, moved_at = 0, time.monotonic()
@@ -199,7 +196,7 @@ class Stage:
                 if (count := await db.fetchval("SELECT count(*) FROM ledger")) > best:
                     best, moved_at = count, time.monotonic()
                 if count >= rows and not await db.fetch(f"{UNFINISHED} LIMIT 1"):
-                    queued = await auditor.queued(self.brokers[0].url, await self.queues())
+                    queued = await auditor.queued(self.brokers[0].url, self.queues)
                     if not any(queued.values()) and not await db.fetch(f"{UNFINISHED} LIMIT 1"):
                         return
                 await asyncio.sleep(0.3)

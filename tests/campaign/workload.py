@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 ACCOUNTS = 10_000
 OPENING_BALANCE = 1_000_000
+EVEN_START = 500  # transfers with equal shares, so that a short run has plenty of every kind
 
 # The ledger has no unique key, so a repeat shows as a second row.
 TABLES = f"""
@@ -25,17 +26,17 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "plain": Kind(81, "transfer"),
-    "sent twice": Kind(3, "transfer"),
-    "delayed": Kind(2, "transfer"),
-    "submitted in a transaction": Kind(2, "transfer"),
-    "submitted and rolled back": Kind(1, "transfer", (), jobs=0),
-    "with a follow-up": Kind(4, "chained", ("paid", "followed"), jobs=2),
-    "in Python": Kind(2, "scripted"),
-    "on two servers": Kind(2, "across", ("paid", "saw 1"), ("received",), 2),
-    "in several transactions": Kind(1, "staged", ("paid", "saw 1", "followed"), ("received",), 2),
-    "failing once": Kind(1, "flaky", ("paid", "followed"), jobs=2),
-    "failing always": Kind(1, "doomed", ()),
+    "plain": Kind(90, "transfer"),
+    "sent twice": Kind(2, "transfer"),
+    "delayed": Kind(1, "transfer"),
+    "submitted in a transaction": Kind(1, "transfer"),
+    "submitted and rolled back": Kind(0.5, "transfer", (), jobs=0),
+    "with a follow-up": Kind(2, "chained", ("paid", "followed"), jobs=2),
+    "in Python": Kind(1, "scripted"),
+    "on two servers": Kind(1, "across", ("paid", "saw 1"), ("received",), 2),
+    "in several transactions": Kind(0.5, "staged", ("paid", "saw 1", "followed"), ("received",), 2),
+    "failing once": Kind(0.5, "flaky", ("paid", "followed"), jobs=2),
+    "failing always": Kind(0.5, "doomed", ()),
 }
 
 
@@ -52,7 +53,7 @@ def transfers(seed, jobs):
     chance, shares = random.Random(seed), [kind.share for kind in KINDS.values()]
     n = 0
     while jobs > 0:
-        [name] = chance.choices(list(KINDS), shares)
+        [name] = chance.choices(list(KINDS), None if n < EVEN_START else shares)
         if KINDS[name].jobs <= jobs:
             n, jobs = n + 1, jobs - KINDS[name].jobs
             yield Transfer(n, name, *chance.sample(range(ACCOUNTS), 2), chance.randint(1, 999))

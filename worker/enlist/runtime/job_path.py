@@ -34,8 +34,8 @@ log = logging.getLogger("enlist")
 
 DONE = Decision(Action.ACKNOWLEDGE)
 DEFAULT_POLICY = RetryPolicy()
-# RabbitMQ saves a new queue's name up to half a second after it has confirmed messages for it, and
-# a crash before then loses them. So the original is held until the copy's queue is this old.
+# A broker's crash loses what a new queue has confirmed. Whoever creates one waits, but another
+# worker may have done so just now; so the original is held until the copy's queue is this old.
 NEW_QUEUE_SECONDS = 1
 REFUSAL_SECONDS = 30  # once the broker has failed to store a retry, it is left alone for so long
 
@@ -246,13 +246,13 @@ class JobPath:
             properties.copyable(delivery.headers),
         )
         if time.monotonic() > self._refused_until:
+            first_used = self._first_used.setdefault((queue, delay), anyio.current_time())
             try:
                 await self.publisher.send_jobs([copy], queue, delay)
             except EnlistError as error:
                 log.warning("%s. Retries wait in the outbox.", str(error).rstrip("."))
                 self._refused_until = time.monotonic() + REFUSAL_SECONDS
             else:
-                first_used = self._first_used.setdefault((queue, delay), anyio.current_time())
                 await anyio.sleep_until(first_used + NEW_QUEUE_SECONDS)
                 return True
         if not delivery.link.is_open:  # the broker still has the original
