@@ -11,6 +11,7 @@ from tests.project import PATIENCE
 
 # ruff: noqa: F811
 
+pytestmark = pytest.mark.browser
 expect.set_options(timeout=PATIENCE * 1000)
 
 

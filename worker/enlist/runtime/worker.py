@@ -90,7 +90,7 @@ class Worker:
             await self.consumer.connect()
             await self.consumer.widen(self._window)
             log.info(
-                "Worker %s is ready: %d packages, %d jobs at once, from %s.",
+                "Worker %s is ready. Packages: %d. Jobs at once: %d. Queues: %s.",
                 *(self.name, len(self.runner.catalog), self.settings.concurrency),
                 ", ".join(self.queues + self.foreign),
             )
