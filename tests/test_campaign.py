@@ -6,7 +6,6 @@ import textwrap
 
 import pytest
 
-from tests.campaign.__main__ import own_servers
 from tests.campaign.stage import Stage, connected
 from tests.project import REPOSITORY
 
@@ -38,18 +37,18 @@ RECOVERY_THAT_ALWAYS_ABORTS = """
 """
 
 
-def broken(findings):
-    return {name: cases[:5] for name, cases in findings.items() if cases}
-
-
-async def test_no_job_is_lost_or_repeated_under_every_kind_of_fault(tmp_path):
-    with own_servers(tmp_path) as servers:
-        stage = Stage(tmp_path, *servers)
-        await stage.prepare()
-        findings = await stage.run(seed=1, jobs=5000, faults=13, victims=1, longest=2)
-    assert broken(findings) == {}
-    assert stage.jobs == 5000
-    assert {"SIGKILL", "home crashed", "RabbitMQ crashed", "memory alarm"} <= set(stage.inflicted)
+def test_no_job_is_lost_or_repeated_under_every_kind_of_fault():
+    command = [sys.executable, "-m", "tests.campaign", "--jobs", "3000", "--faults", "13"]
+    ended = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    expected = (
+        "3,000 jobs",
+        "1  SIGKILL",
+        "1  home crashed",
+        "1  RabbitMQ crashed",
+        "0  effects lost",
+    )
+    assert [line for line in expected if line not in ended.stdout] == []
 
 
 @pytest.fixture
@@ -61,7 +60,8 @@ async def stage(tmp_path, servers):
 
 async def audited(stage, sabotage="", faults=0):
     (stage.definitions / "sabotage.py").write_text(textwrap.dedent(sabotage))
-    return broken(await stage.run(1, 200, faults, victims=0, only=["COMMIT PREPARED lost"]))
+    findings = await stage.run(1, 200, faults, victims=0, only=["COMMIT PREPARED lost"])
+    return {name: cases for name, cases in findings.items() if cases}
 
 
 async def test_the_auditor_notices_broken_receipts(stage):

@@ -1,13 +1,15 @@
 """Worker processes that are started again when they end, as a supervisor would."""
 
 import asyncio
+import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from statistics import median
 
 import psutil
+
+from enlist.local.process import LIFELINE
 
 PATIENCE = 120
 UNREACHABLE = 3  # a worker's exit code if a server is down when it starts
@@ -23,12 +25,17 @@ class Post:
         self._expected = None
 
     async def run(self, *options):
+        watched, lifeline = os.pipe()  # the worker is killed when this closes, however we end
         self.process = process = await asyncio.create_subprocess_exec(
+            *("/bin/sh", "-c", LIFELINE, "KILL"),
             *(sys.executable, "-m", "enlist", "worker", "--grace", "5s", *options),
             cwd=self.log.parent,
             env=self._env,
+            stdin=watched,
             stderr=asyncio.subprocess.PIPE,
+            start_new_session=True,
         )
+        os.close(watched)
         self._expected = 0 if options else UNREACHABLE
         try:
             with self.log.open("ab", buffering=0) as log:
@@ -43,8 +50,7 @@ class Post:
             if (code := await process.wait()) != self._expected:
                 self.mishaps.append(f"exit code {code} in {self.log.name}")
         finally:
-            with suppress(ProcessLookupError):
-                process.kill()
+            os.close(lifeline)
 
     async def keep_filled(self):
         while True:

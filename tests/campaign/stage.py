@@ -96,7 +96,7 @@ class Stage:
             "ENLIST_DEFINITIONS": str(self.definitions),
         }
 
-    async def run(self, seed, jobs, faults, *, victims=2, longest=35, only=None, patience=240):
+    async def run(self, seed, jobs, faults, *, victims=2, only=None, patience=240):
         """Every check by its name, with the cases that break it."""
         async with AsyncExitStack() as stack:
             urls = self.home_url, self.other_url, *(broker.url for broker in self.brokers)
@@ -117,7 +117,7 @@ class Stage:
                 async with asyncio.timeout(patience):
                     await asyncio.gather(*(post.is_ready.wait() for post in posts))
                 watching = group.create_task(self._watch())
-                trouble = Faults(self, random.Random(seed), longest)
+                trouble = Faults(self, random.Random(seed), longest=min(35, 1 + jobs / 2000))
                 await self._perform(seed, jobs, trouble, trouble.deal(faults, only), patience)
                 watching.cancel()
                 for post, keeper in zip(posts, keepers, strict=True):
