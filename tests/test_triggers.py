@@ -3,7 +3,7 @@
 import asyncio
 import json
 import random
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -46,6 +46,20 @@ def test_of_the_ticks_missed_while_no_worker_ran_only_the_latest_runs():
     assert due_ticks(Schedule(cron="0 3 * * *"), last, now) == [at("09-09T03:00")]
     assert due_ticks(Schedule(cron="* * * * *"), last, now) == [at("09-09T09:09")]
     assert due_ticks(Schedule(cron="0 0 1 1 *"), last, now) == []
+
+
+async def test_a_date_takes_the_ticks_local_day_and_a_type_that_cannot_is_a_mistake(project):
+    nightly = """
+        schedule: {cron: 30 0 * * *, timezone: Europe/Berlin, with: {day: $scheduled_at}}
+        parameters: {day: %s}
+        tasks: [{name: a, sql: SELECT 1}]
+    """
+    project.write("nightly", nightly % "date")
+    package = load_packages(project.settings)["nightly"].package
+    assert package.scheduled_parameters(at("03-24T23:30")) == {"day": date(2026, 3, 25)}
+    project.write("nightly", nightly % "int")
+    with pytest.raises(enlist.InputError, match=r"nightly.yaml:1: .*cannot make a job of a tick"):
+        load_packages(project.settings)
 
 
 async def test_a_new_schedule_waits_and_a_missed_tick_is_submitted_by_one_worker(project):

@@ -1,11 +1,12 @@
 """The mistakes that show only when a package is seen whole."""
 
 from collections.abc import Collection, Iterable, Iterator
+from datetime import UTC, datetime
 from graphlib import CycleError, TopologicalSorter
 from itertools import chain, islice
 
 from enlist import sql
-from enlist.errors import suggest
+from enlist.errors import Hopeless, TaskError, suggest
 from enlist.model import templates
 from enlist.model.fields import BUILT_IN
 from enlist.model.package import Package
@@ -38,7 +39,7 @@ def all_tasks(owner: Task | Package) -> Iterator[Task]:
 
 
 def check_package(package: Package) -> Iterator[str]:
-    yield from told(package, _own_mistakes(package))
+    yield from told(package, list(_own_mistakes(package)) or _tick_mistakes(package))
     known = {*package.parameters, *package.variables, *BUILT_IN, *package.source.doubtful}
     yield from _check_variables(package, known, set())
     for name in package.returns:
@@ -61,6 +62,17 @@ def _own_mistakes(package: Package) -> Iterator[Mistake]:
                 if name.partition(".")[0] not in names:
                     offered = " and ".join(f"${name}" for name in names)
                     yield Mistake(key, f'uses ${name} in "{key}", which offers only {offered}.')
+
+
+def _tick_mistakes(package: Package) -> Iterator[Mistake]:
+    """Otherwise the first sign would be a night on which nothing ran."""
+    if package.schedule and "parameters" not in package.source.faulty:
+        try:
+            package.scheduled_parameters(datetime.now(UTC).replace(microsecond=0))
+        except Hopeless as error:
+            yield Mistake("schedule", f"cannot make a job of a tick. {error}")
+        except TaskError:  # it reads a variable that may be set only for the worker
+            return
 
 
 def _check_variables(owner: Container | Package, known: set[str], local: set[str]) -> Iterator[str]:

@@ -208,6 +208,16 @@ class Package(Model):
                 raise Hopeless("invalid_parameters", why) from None
         return values
 
+    def scheduled_parameters(self, tick: datetime) -> dict[str, Any]:
+        """A `date` parameter takes the tick's day where the schedule is, not in UTC."""
+        assert self.schedule
+        day, given = tick.astimezone(ZoneInfo(self.schedule.timezone)).date(), {}
+        for name, template in self.schedule.with_.items():
+            is_day = self.parameters[name].type in ("date", "date[]")
+            value = Typed("date", day) if is_day else Typed("timestamp", tick)
+            given[name] = templates.render(template, lambda _: value)  # noqa: B023
+        return self.read_parameters(given)
+
     def bind(self, given: Mapping[str, Any]) -> dict[str, Typed]:
         """The variables that a run starts with."""
         values = self.read_parameters(given)

@@ -6,11 +6,9 @@ from itertools import takewhile
 from zoneinfo import ZoneInfo
 
 from enlist import job as wire
-from enlist.model import templates
 from enlist.model.package import Package, Schedule
 from enlist.store import outbox
 from enlist.store.sessions import Database
-from enlist.values import Typed
 
 LATE = timedelta(minutes=1)
 
@@ -46,9 +44,8 @@ async def submit_due(home: Database, package: Package, queue: str) -> float:
         await db.execute(START, package.name)
         last, now = await db.fetchrow(LOCK, package.name)
         for tick in due_ticks(schedule, last, now):
-            given = templates.render(schedule.with_, lambda _: Typed("timestamp", tick))  # noqa: B023
             job_id = f"{package.name}@{tick:%Y-%m-%dT%H:%M:%SZ}"
-            body = wire.encode(job_id, package.name, package.read_parameters(given), tick)
+            body = wire.encode(job_id, package.name, package.scheduled_parameters(tick), tick)
             await outbox.add(db, wire.Message(queue, body, job_id), package.name)
             await db.execute(ADVANCE, package.name, tick)
     return float((next(ticks_after(schedule, now), now + LATE) - now).total_seconds())
