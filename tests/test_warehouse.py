@@ -75,6 +75,20 @@ async def test_when_one_of_four_parallel_loads_fails_all_are_empty(project, site
     assert len(site.asked) == 4
 
 
+async def test_a_broken_download_says_how_to_mend_it_and_that_way_works(project, site):
+    source = site.folder / DAY["day"] / "products.csv"
+    whole = source.read_bytes()
+    source.write_bytes(whole + b'"never closed')
+    for _ in ("downloaded", "resumed"):
+        error = (await project.run("warehouse_nightly", DAY, id="night")).attempt.failure.error
+        assert "mend it at its source and delete this copy" in error
+    assert "queues no retry" in (await project.enlist("job", "night")).out
+
+    source.write_bytes(whole)
+    (project.folder / error.partition(":")[0]).unlink()
+    assert (await project.run("warehouse_nightly", DAY, id="night")).result == {"sales": 4}
+
+
 async def test_with_a_transaction_for_each_table_a_restart_reloads_only_the_failed_one(project):
     tasks = [
         f"- {{name: {name}, load: {project.folder}/{name}, table: {name}, transaction: required}}"

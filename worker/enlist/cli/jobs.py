@@ -229,6 +229,9 @@ def job(settings: "Settings", job_id: str, as_json: bool) -> None:
     for attempt in found["attempts"]:
         where = f' in "{attempt["task"]}"' if attempt["task"] else ""
         say(f"Attempt {attempt['attempt']} failed{where} at {attempt['at']}: {attempt['error']}")
+    is_by_hand = {attempt.get("worker") for attempt in found["attempts"]} == {"enlist run"}
+    if is_by_hand and found["state"] == "waiting" and not found["due_at"]:
+        say("`enlist run` queues no retry. To go on, run or submit the job again with its --id.")
     return None
 
 

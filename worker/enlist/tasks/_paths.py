@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from enlist.errors import TaskError
 from enlist.model.templates import render_text
@@ -11,6 +12,8 @@ from enlist.values import brief
 
 # The type of a `files` loop's items, which the job did not choose and which may lie anywhere.
 FOUND_FILE = "sql:pg_catalog.text"
+
+_downloads: WeakKeyDictionary[object, set[Path]] = WeakKeyDictionary()  # by attempt
 
 
 def confined(reference: str, text: str) -> str:
@@ -29,3 +32,11 @@ def render_path(template: str, step: Step, quote: Callable[[str], str] = str) ->
         return quote(text if is_trusted else confined(reference, text))
 
     return Path(render_text(template, step.lookup, escape))
+
+
+def note_download(step: Step, path: Path) -> None:
+    _downloads.setdefault(step.run, set()).add(path.absolute())
+
+
+def is_downloaded(step: Step, path: Path) -> bool:
+    return path.absolute() in _downloads.get(step.run, ())

@@ -18,7 +18,7 @@ from enlist.model import templates
 from enlist.model.fields import Text
 from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
 from enlist.settings import address
-from enlist.tasks._paths import confined, render_path
+from enlist.tasks._paths import confined, note_download, render_path
 from enlist.tasks._remote import SCHEMES, fetch, in_thread
 from enlist.tasks._step import Step
 
@@ -78,6 +78,7 @@ class Download(Task):
                 why = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", why)
             shown = f"{url.scheme}://{address(url.geturl())}"
             raise TaskError(f"Cannot download {shown} to {path}: {why}.") from None
+        note_download(step, path)
         return {"size": part.size, "sha256": part.digest.hexdigest()}
 
     async def is_still_done(self, step: Step, evidence: Any) -> bool:
@@ -89,7 +90,8 @@ class Download(Task):
                 )
             return False
 
-        return bool(evidence and await in_thread(is_same, render_path(self.to, step)))
+        note_download(step, path := render_path(self.to, step))
+        return bool(evidence and await in_thread(is_same, path))
 
     def _url(self, step: Step) -> SplitResult:
         def whole(reference: str, text: str) -> str:

@@ -4,11 +4,18 @@ from collections.abc import Iterable
 from functools import partial
 
 from enlist.delimited import LoadOptions, TableName, load_file
+from enlist.delimited.faults import FileFault
+from enlist.errors import TaskError
 from enlist.model.fields import Variable
 from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
-from enlist.tasks._paths import render_path
+from enlist.tasks._paths import is_downloaded, render_path
 from enlist.tasks._step import Step
 from enlist.values import Typed
+
+_MEND_AT_SOURCE = (
+    "This job downloaded the file, so mend it at its source and delete this copy: "
+    "the next attempt would reuse the copy as it is, or overwrite your edits."
+)
 
 
 @task_kind("load")
@@ -34,6 +41,11 @@ class Load(LoadOptions, Task):
     async def run(self, step: Step) -> None:
         path = render_path(self.load, step)
         progress = partial(step.db.journal.on_progress, step.node.label)
-        count = await load_file(await step.db.session(), path, self.table, self, progress)
+        try:
+            count = await load_file(await step.db.session(), path, self.table, self, progress)
+        except TaskError as error:
+            if isinstance(error.__cause__, FileFault) and is_downloaded(step, path):
+                raise TaskError(f"{error} {_MEND_AT_SOURCE}") from error.__cause__
+            raise
         if self.count:
             step.assign(self.count, Typed("int", count))
