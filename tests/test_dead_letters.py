@@ -8,6 +8,7 @@ from pathlib import Path
 from shlex import split
 
 import pytest
+from click import unstyle
 from pamqp.commands import Basic
 
 from enlist.client.replay import Options, replay
@@ -52,12 +53,16 @@ async def test_failures_of_one_cause_are_one_line_and_filters_choose_among_them(
 
 async def test_bad_arguments_are_refused_with_their_cure_and_change_nothing(morgue):
     await morgue.pay(1)
+    group = await morgue.db.fetchval("SELECT group_id FROM enlist.dead_letters")
     for arguments, cure in [
         (["replay"], "--all"),
         (["discard", "--search", ""], "A filter is empty"),
         (["replay", "pay-1", "pay-9"], 'Job "pay-9" has no dead letter'),
         (["restore", "pay-1"], "Its letter is open"),
         (["replay", "--group", "abc"], "no group"),
+        (["discard", "--package", "pya"], 'Package "pya" has no dead letter'),
+        (["replay", group], f"Write: --group {group}"),
+        (["restore", "--discarded-at", "noon"], "--discarded-at"),
         (["list", "--since", "yesterday"], "such as 2h"),
         (["replay", "--all", "--rate", "nan"], "above 0"),
         (["replay", "--all", "--resume", "--from-start"], "contradict"),
@@ -152,6 +157,14 @@ async def test_discard_is_undone_by_restore_and_a_discarded_job_stays_dead(morgu
     await morgue.dead("replay", "--all")
     await morgue.work()
     assert await morgue.paid() == [2]
+
+
+async def test_the_undo_that_a_discard_prints_leaves_earlier_discards_alone(morgue):
+    await morgue.pay(1, 2)
+    await morgue.dead("discard", "pay-1")
+    undo = (await morgue.dead("discard", "--all")).out.partition("enlist dead ")[2]
+    await morgue.dead(*split(unstyle(undo)))
+    assert (await morgue.dead("export")).json["id"] == "pay-2"
 
 
 async def test_two_people_who_replay_one_group_at_once_run_each_job_once(morgue):

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
@@ -64,8 +65,10 @@ def _command(
             from enlist.client.letters import read_since
             from enlist.store.letter_search import Selection
 
-            keys = "jobs", "letters", "group", "package", "reason", "since", "search"
-            chosen = {key: value for key in keys if (value := given.pop(key)) not in (None, ())}
+            keys = "jobs", "letters", "group", "package", "reason", "since", "search", "closed_at"
+            chosen = {
+                key: value for key in keys if (value := given.pop(key, None)) not in (None, ())
+            }
             if "" in chosen.values():  # such as a shell variable that was never set
                 raise InputError("A filter is empty. Give it a value, or leave it out.")
             if any("\ud800" <= c <= "\udfff" for c in " ".join(sys.argv[1:])):
@@ -84,7 +87,9 @@ def _command(
 
             async def main() -> None:
                 async with connected(settings) as databases:
-                    await _require_named(databases.home, selection)
+                    await _require_named(
+                        databases.home, selection, name in ("replay", "discard", "restore")
+                    )
                     await action(settings, databases.home, selection, **given)
 
             run_async(main())
@@ -97,7 +102,7 @@ def _command(
     return register
 
 
-async def _require_named(home: "Database", selection: "Selection") -> None:
+async def _require_named(home: "Database", selection: "Selection", is_change: bool) -> None:
     """A name that matches nothing is a mistake, which must not pass for work done."""
     from enlist.store.letter_search import Selection, latest
 
@@ -107,6 +112,14 @@ async def _require_named(home: "Database", selection: "Selection") -> None:
     async with home.session() as db:
         if group and not await latest(db, Selection(None, group), 1):
             raise InputError(f'There is no group "{cell(group)}". See: enlist dead list')
+        name = selection.package
+        if is_change and name and not await latest(db, Selection(None, package=name), 1):
+            raise InputError(f'Package "{cell(name)}" has no dead letter. See: enlist dead list')
+        for job in selection.jobs:
+            if not await latest(db, Selection(None, jobs=[job]), 1) and await latest(
+                db, Selection(None, job), 1
+            ):
+                raise InputError(f"That is a group, not a job. Write: --group {job}")
         for subject, one in named.items():
             if not await latest(db, one, 1):
                 other = await latest(db, replace(one, state=None), 1)
@@ -242,13 +255,23 @@ async def discard(_: "Settings", home: "Database", selection: "Selection", as_js
     """Put dead letters aside; `restore` undoes it."""
     from enlist.client import letters
 
-    count, _at = await letters.discard(home, selection)
-    undo = " `enlist dead restore` undoes it." * bool(count)
+    count, at = await letters.discard(home, selection)
+    undo = f" To undo it: enlist dead restore --discarded-at {at.isoformat()}" * bool(count)
     text = f"Discarded {counted(count, 'dead letter')}.{undo}"
     print_json({"discarded": count}) if as_json else say(text)
 
 
-@_command("restore", usual_state="discarded")
+@_command(
+    "restore",
+    click.option(
+        "--discarded-at",
+        "closed_at",
+        type=datetime.fromisoformat,
+        metavar="TIME",
+        help="Those of one discard, which prints this time.",
+    ),
+    usual_state="discarded",
+)
 async def restore(_: "Settings", home: "Database", selection: "Selection", as_json: bool) -> None:
     """Bring discarded letters back."""
     from enlist.client import letters
