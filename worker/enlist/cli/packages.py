@@ -27,11 +27,11 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("chosen", nargs=-1, metavar="[PACKAGE|FILE]...")
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of a package file instead.")
 @json_option
 @with_settings
-def check(settings: "Settings", files: tuple[Path, ...], schema: bool, as_json: bool) -> None:
+def check(settings: "Settings", chosen: tuple[str, ...], schema: bool, as_json: bool) -> None:
     """Validate packages, and draw their transactions."""
     from enlist.cli.tree import tree_lines
     from enlist.model.outline import outline
@@ -40,10 +40,13 @@ def check(settings: "Settings", files: tuple[Path, ...], schema: bool, as_json: 
 
     if schema:
         return print_json(json_schema())
-    named = {str(path) for path in files}
-    plans = load_packages(settings, files=list(dict.fromkeys(files))).values()
+    files = list(dict.fromkeys(Path(one) for one in chosen if Path(one).is_file()))
+    names = [one for one in chosen if Path(one) not in files]
+    plans = load_packages(settings, only=names or None, files=files).values()
     outlines = [
-        outline(plan.root) for plan in plans if not named or plan.package.source.file in named
+        outline(plan.root)
+        for plan in plans
+        if not chosen or plan.package.name in names or Path(plan.package.source.file) in files
     ]
     if as_json:
         return print_json(outlines)

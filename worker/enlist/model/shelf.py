@@ -57,17 +57,25 @@ class Shelf:
         for path in self._unread.pop(name, []):
             self._read(path)
         if name not in self.packages and name not in self._faulty:
+            self._read_modules(defining=name)
+        if name not in self.packages and name not in self._faulty:
             self._read_modules()
         if name in self._faulty:
             return None
         if name not in self.packages:
             known = [*self.packages, *self._unread]
+            if (stem := Path(name).stem) in known:
+                raise ValueError(f'Give its name, "{stem}", not its file.')
             raise ValueError(suggest(name, known, "Add it to the definitions."))
         return self.packages[name]
 
-    def _read_modules(self) -> None:
-        while self._modules:
-            self._read(self._modules.pop(0))
+    def _read_modules(self, defining: str = "") -> None:
+        """Importing a module may take seconds, so the likely ones can be tried first."""
+        word = re.compile(rb"def\s+%s\b" % re.escape(defining.encode(errors="replace")))
+        for path in list(self._modules):
+            if not defining or (path.is_file() and word.search(path.read_bytes())):
+                self._modules.remove(path)
+                self._read(path)
 
     def _read(self, path: Path) -> None:
         reader = Reader(path, self.mistakes)
