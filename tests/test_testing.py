@@ -48,6 +48,13 @@ async def test_a_run_gives_result_outcomes_and_messages_that_no_worker_can_see(s
     assert await shop.column("SELECT 1 FROM enlist.rehearsed") == []
 
 
+async def test_a_stub_may_be_an_exception_class_and_the_failure_has_a_short_traceback(shop):
+    with pytest.raises(enlist.JobFailed, match="ConnectionResetError") as raised:
+        enlist.run("order", {"n": 1}, stubs={"price": ConnectionResetError}, settings=shop.settings)
+    assert "TypeError" not in str(raised.value)
+    assert [entry.path for entry in raised.traceback.filter(raised)] == [Path(__file__)]
+
+
 async def test_a_stub_may_fail_or_replace_a_container_and_a_wrong_name_is_refused(shop):
     def run(**stubs):
         options = {"stubs": stubs, "check": False, "settings": shop.settings}

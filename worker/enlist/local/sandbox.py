@@ -19,6 +19,8 @@ from enlist.sql import quote_name
 from enlist.store import schema
 from enlist.store.sessions import Databases
 
+__tracebackhide__ = True  # pytest then shows the line of the test
+
 
 async def _ask(url: str, method: str, query: str, *arguments: Any) -> Any:
     connection = await asyncpg.connect(url)

@@ -11,7 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 from uuid import uuid4
 
-from enlist.errors import InputError, JobFailed, suggest
+import asyncpg
+
+from enlist.errors import EnlistError, InputError, JobFailed, suggest
 from enlist.model.plan import Node, Plan
 from enlist.model.task import Task
 from enlist.runtime.attempts import Runner
@@ -21,6 +23,8 @@ from enlist.store.sessions import Databases
 from enlist.tasks import load_packages
 from enlist.tasks.python import Python
 from enlist.values import from_json
+
+__tracebackhide__ = True  # pytest then shows the line of the test
 
 T = TypeVar("T")
 Named: TypeAlias = str | Callable[..., Any]
@@ -60,7 +64,10 @@ class Run:
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     """On a loop and a thread of its own, since the caller's thread may have a loop already."""
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()
+        future = thread.submit(asyncio.run, coroutine)
+    if isinstance(error := future.exception(), EnlistError | asyncpg.PostgresError):
+        raise error.with_traceback(None)  # its text says it all, and the frames are the thread's
+    return future.result()
 
 
 def run(package: Named, parameters: Mapping[str, Any] | None = None, **options: Any) -> Run:
@@ -127,8 +134,10 @@ def _stub(plan: Plan, stubs: Mapping[str, Any]) -> None:
 
 
 def _replace(node: Node, stub: Any) -> None:
+    is_error = issubclass(stub if isinstance(stub, type) else type(stub), BaseException)
+
     async def constant(*_: object, **__: object) -> Any:
-        if isinstance(stub, BaseException):
+        if is_error:
             raise stub
         return stub
 
@@ -137,4 +146,4 @@ def _replace(node: Node, stub: Any) -> None:
         given, into = getattr(task, "with_", {}), list(task.writes())
         task = Python.model_construct(**shared, python="The stub", with_=given, into=into)
         node.task, node.is_leaf, node.children = task, True, []
-    task.use(stub if callable(stub) else constant)
+    task.use(stub if callable(stub) and not is_error else constant)
