@@ -159,3 +159,14 @@ async def test_sql_refuses_just_what_a_worker_would(db):
     ]:
         with pytest.raises(asyncpg.PostgresError, match=complaint):
             await db.execute(submit, *arguments)
+
+
+async def test_a_connection_to_another_database_is_refused_with_the_cure(project):
+    url = urlsplit(project.env["ENLIST_DATABASE_URL"])._replace(path="/postgres").geturl()
+    engine = sqlalchemy.create_engine(url.replace("://", "+psycopg://", 1))
+    with engine.connect() as other, pytest.raises(enlist.InputError, match="home database"):
+        enlist.Client(settings=Settings()).submit("note", connection=other)
+    engine.dispose()
+    async with await psycopg.AsyncConnection.connect(url) as other:
+        with pytest.raises(enlist.InputError, match="home database"):
+            await enlist.AsyncClient(settings=Settings()).submit("note", connection=other)

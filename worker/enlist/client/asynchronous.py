@@ -149,8 +149,9 @@ class AsyncClient:
         """Store every batch, or raise."""
         if connection is not None:
             for batch in stream:
-                if inspect.isawaitable(written := drivers.enqueue(connection, batch)):
-                    await written
+                with drivers.explained():
+                    if inspect.isawaitable(written := drivers.enqueue(connection, batch)):
+                        await written
             return
         # Two at a time: the next batch is encoded while the server works on the last.
         flying: deque[asyncio.Task[None]] = deque()

@@ -3,13 +3,15 @@
 The statement takes one text value, so a library differs only in how it marks that value.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from enlist.client.batches import Batch
 from enlist.errors import InputError
 from enlist.values import to_json
 
+NO_SUCH_SCHEMA = "3F000"
 ENQUEUE = """
     SELECT count(enlist.enqueue(
         job ->> 0, package, convert_to(job ->> 1, 'UTF8'), make_interval(secs => delay), queue,
@@ -49,6 +51,20 @@ _DRIVERS: dict[str, tuple[Callable[[Any, str], Any], str]] = {
 }
 
 
+@contextmanager
+def explained() -> Iterator[None]:
+    """Django and SQLAlchemy raise errors of their own, caused by the driver's."""
+    try:
+        yield
+    except Exception as error:
+        if NO_SUCH_SCHEMA in (getattr(e, "sqlstate", None) for e in (error, error.__cause__)):
+            raise InputError(
+                "That connection's database has no Enlist tables. Give a connection to the home "
+                "database, or run `enlist migrate` if this is it."
+            ) from error
+        raise
+
+
 def enqueue(connection: object, batch: Batch) -> Any:
     """Returns an awaitable if the connection is asynchronous."""
     for kind in type(connection).__mro__:
@@ -57,7 +73,8 @@ def enqueue(connection: object, batch: Batch) -> Any:
             jobs = [(message.id, message.body.decode()) for message in batch.messages]
             shared = {"package": batch.package, "delay": batch.delay, "queue": batch.queue}
             document = {**shared, "headers": batch.messages[0].headers, "jobs": jobs}
-            return driver[0](connection, to_json(document).decode())
+            with explained():
+                return driver[0](connection, to_json(document).decode())
     raise InputError(
         f"Cannot submit on a {type(connection).__name__}. Give the connection that holds your "
         "transaction: asyncpg's, psycopg's or Django's, or a SQLAlchemy Connection or Session."
