@@ -137,3 +137,58 @@ async def test_a_sql_file_runs_its_statements_in_order(things):
     )
     assert (await things.run("fill", {"n": 2})).result == {"changed": 1}
     assert await things.column("SELECT id FROM things") == [4]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("date", "9999-12-31"),
+        ("date", "0001-01-01"),
+        ("timestamp", "0001-01-01T00:00:00Z"),
+        ("timestamp", "9999-12-31T23:59:59.999999Z"),
+    ],
+)
+async def test_the_first_and_last_days_are_not_taken_for_infinity(project, kind, text):
+    query = f"SELECT isfinite(:one) AND :one = '{text}' AND :many = ARRAY[:one, NULL]"
+    assert (
+        await evaluate(project, query, one=(kind, text), many=(f"{kind}[]", [text, None])) is True
+    )
+
+
+@pytest.mark.parametrize("day", ["infinity", "9999-12-31", "0044-03-15 BC", "2026-03-25"])
+async def test_any_day_passes_whole_from_task_to_task_and_through_a_checkpoint(project, day):
+    await project.db.execute("CREATE TABLE switch AS SELECT 0 AS divisor")
+    values = f"date '{day}', timestamptz '{day}', ARRAY[date '{day}']"
+    project.write(
+        "carry",
+        f"""
+        transaction: supported
+        returns: [same]
+        tasks:
+          - {{sql: "SELECT {values}", into: [a, b, c]}}
+          - {{sql: "SELECT (:a, :b, :c) = ({values}) FROM switch WHERE 1 / divisor = 1", into: same}}
+        """,
+    )
+    assert (await project.run("carry", id="a")).attempt.failure.error == "division by zero"
+    await project.db.execute("UPDATE switch SET divisor = 1")
+    assert (await project.run("carry", id="a")).result == {"same": True}
+
+
+async def test_texts_fit_enum_lists_and_groups_and_ints_fit_smallint(things):
+    await things.db.execute(
+        "INSERT INTO things (mood) VALUES ('calm');"
+        "CREATE FUNCTION small(smallint, int) RETURNS int RETURN $1 + $2"
+    )
+    query = (
+        "SELECT left(:t, id::int) IS NULL AND small(:n, :big) = 100002 FROM things "
+        "WHERE mood = ANY(:all) AND mood = :k GROUP BY left(:t, id::int)"
+    )
+    given = {"t": ("text", "calm"), "k": ("text", "calm"), "all": ("text[]", ["calm"])}
+    assert await evaluate(things, query, **given, n=("int", 2), big=("int", 100_000)) is True
+    assert await evaluate(things, "SELECT unnest(:all)", **given) == "calm"
+    assert await evaluate(things, "SELECT :all", **given) == ["calm"]
+
+
+async def test_text_from_sql_is_not_taken_for_a_json_string(project):
+    project.write("doc", """{variables: {j: json}, tasks: [{set: {j: "'{}'"}}]}""")
+    assert "Cast it in the SQL" in (await project.run("doc")).attempt.failure.error

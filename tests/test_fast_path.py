@@ -60,18 +60,18 @@ tasks:
   - sql: SELECT note_path(:job_id)
   - name: take
     sql: UPDATE stock SET on_hand = on_hand - 1, found = true WHERE sku = :n AND found IS NULL
-      RETURNING sku, make_interval(months => sku), :doc -> 'a'
-    into: [sku, span, inner]
+      RETURNING sku, make_interval(months => sku), :doc -> 'a', 'ab'::code, :day + 1, :moment
+    into: [sku, span, inner, short, next_day, same_moment]
     count: taken
   - set: {total: ":total + :amount", half: ":sku / 2"}
   - when: ":half % 2 = 0"
     tasks:
-      - sql: INSERT INTO seen (job, span, doc, amount)
-          VALUES (:job_id, :span * 2, :inner, :total) RETURNING 1
+      - sql: INSERT INTO seen (job, span, doc, amount, code, day, moment)
+          VALUES (:job_id, :span * 2, :inner, :total, :short, :next_day, :same_moment) RETURNING 1
         count: written
       - {name: refuse, when: ":n % 20 = 0", reject: "no ${n}"}
   - {disabled: true, sql: SELECT 1 / 0}
-returns: [total, taken, written, span, mood, day]
+returns: [total, taken, written, span, mood, day, next_day]
 """,
     "sends": """
 isolation: snapshot
@@ -113,8 +113,8 @@ def random_jobs():
                 "amount": chance.choice(["19.90", "0", "-0.005", "10000", "1e3", "1" * 40]),
                 "mood": "bored" if n % 20 == 1 else chance.choice(["calm", "cross"]),
                 "code": "too long" if n % 20 == 2 else chance.choice(["007", "a'b"]),
-                "day": "2026-03-25",
-                "moment": "2026-03-25T14:30:00.000001+02:00",
+                "day": chance.choice(["2026-03-25", "0001-01-01", "9999-12-31"]),
+                "moment": chance.choice(["2026-03-25T14:30:00.000001+02:00", "0001-01-01T00:00Z"]),
                 "ratio": chance.random(),
                 "doc": chance.choice([{"a": None}, {"a": [1, "é"]}, None, "text"]),
                 "note": chance.choices(["it's \\ $n :n ${n}", "", None], [10, 10, 1])[0],

@@ -300,3 +300,12 @@ async def test_a_backlog_on_any_queue_keeps_receipts_from_being_pruned(project):
         )
         await project.until(f"SELECT max(seen_empty_at) > '{seen}' FROM enlist.queues")
     assert await project.column("SELECT job_id FROM enlist.receipts") == ["old"]
+
+
+async def test_slow_jobs_on_one_row_take_turns_instead_of_using_up_their_attempts(project):
+    await project.db.execute("CREATE TABLE counter AS SELECT 0 AS n")
+    tasks = "[{sql: UPDATE counter SET n = n + 1}, {sql: SELECT pg_sleep(0.35)}]"
+    project.write("bump", f"retry: {{attempts: 1}}\ntasks: {tasks}")
+    await project.publish(*({"id": n, "package": "bump"} for n in range(16)))
+    await project.burst()
+    assert await project.column("SELECT n FROM counter") == [16]

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
@@ -236,7 +236,15 @@ def freeze(typed: Typed) -> list[Any]:
 
 
 def thaw(frozen: list[Any]) -> Typed:
-    return Typed(frozen[0], _walk(frozen[0], frozen[1], lambda kind, text: _FROM_TEXT[kind](text)))
+    return Typed(frozen[0], _walk(frozen[0], frozen[1], _from_text))
+
+
+def _from_text(kind: str, text: str) -> Any:
+    try:
+        value = _FROM_TEXT[kind](text)
+        return value.astimezone(UTC) if kind == "timestamp" else value
+    except (ValueError, OverflowError):  # infinity, or a day that Python lacks: it stays text
+        return text
 
 
 def as_text(value: Any) -> str:

@@ -45,7 +45,9 @@ def worker(settings: "Settings", queues: tuple[str, ...], burst: bool, http: str
                 from enlist.runtime.health import serving
 
                 await stack.enter_async_context(serving(running, http))
-            gc.freeze()  # the collector need not walk the modules again and again
+            # The collector need not walk the modules again and again, nor stop every few jobs.
+            gc.freeze()
+            gc.set_threshold(10_000)
             await running.run(burst)
 
     run_async(main())

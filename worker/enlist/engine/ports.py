@@ -1,5 +1,6 @@
 """What the engine needs from a database."""
 
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -37,6 +38,10 @@ class Access(Protocol):
 
 class Journal(Protocol):
     """The job's checkpoints and transactions."""
+
+    @property
+    def reruns(self) -> AbstractAsyncContextManager[Any]:
+        """Held by one of the package's jobs at a time."""
 
     def transaction(self, step: "Step[Any]") -> Transaction: ...
 

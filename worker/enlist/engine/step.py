@@ -111,17 +111,19 @@ class Step(Generic[A]):
         found = self.local.get(name) or self.variables.get(name, NULL)
         return look_inside(found, name, fields) if dot else found
 
-    def assign(self, name: str, typed: Typed) -> None:
+    def assign(self, name: str, typed: Typed, is_from_sql: bool = False) -> None:
         package = self.node.package
         declared = package.variables.get(name) or package.parameters.get(name)
         if declared and declared.type != typed.type:
+            cure = " Cast it in the SQL." * is_from_sql
             try:
+                if is_from_sql and declared.type == "json" and isinstance(typed.value, str):
+                    raise ValueError("must be jsonb, since text may or may not hold JSON")
                 typed = Typed(declared.type, convert(declared.type, typed.value))
             except ValueError as error:
-                shown = brief(typed.value)
-                raise TaskError(
-                    f'"{name}" ({declared.type}) is given {shown}, but {error}.'
-                ) from None
+                why = str(error).partition(";")[0] if cure else error
+                given = f'"{name}" ({declared.type}) is given {brief(typed.value)}'
+                raise TaskError(f"{given}, but {why}.{cure}") from None
         if self.undo is not None:
             self.undo.setdefault(name, self.variables.get(name, NULL))
         self.write(name, typed)

@@ -5,6 +5,7 @@ Whatever happens, a transaction that a task begins has ended when that task ends
 
 import random
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import anyio
@@ -18,6 +19,8 @@ from enlist.values import duration
 T = TypeVar("T")
 
 CONFLICTS_IN_A_ROW = 10
+FREE_TRIES = 2
+_NO_TURN = nullcontext()
 
 
 async def work(step: AnyStep, condition: str | None) -> bool:
@@ -81,9 +84,11 @@ async def _in_transaction(
         step.undo = unit.guard(step.variables)
         is_committed = False
         try:
-            if await body(step, condition):
-                await _commit(step, unit)
-                is_committed = True
+            # Jobs that keep colliding take turns, unless they would wait with locks in hand.
+            async with journal.reruns if tries > FREE_TRIES and not enclosing else _NO_TURN:
+                if await body(step, condition):
+                    await _commit(step, unit)
+                    is_committed = True
             return is_committed
         except Conflict:
             journal.start_over(step.path)

@@ -1,5 +1,7 @@
 """One attempt at a job, as a worker and `enlist run` both make it."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,6 +70,7 @@ class Runner:
     def __post_init__(self) -> None:
         timeouts = [plan.package.timeout or 0 for plan in self.catalog.values()]
         self.databases = Databases(self.settings, max([DEFAULT_TIMEOUT, *timeouts]))
+        self._reruns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.locks = JobLocks(self.databases.home)
 
     def queue_of(self, package: str) -> str:
@@ -99,6 +102,7 @@ class Runner:
             lambda: self.on_conflict(job.package),
             self.on_progress,
             self.on_sent,
+            self._reruns[job.package],
         )
         run = Run(job, number, is_alone or package.retry.is_last(number), journal)
         return Attempt(await run.execute(plan, variables), plan, run)

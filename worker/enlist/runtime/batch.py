@@ -19,7 +19,7 @@ from enlist.runtime.arrivals import Arrival
 from enlist.runtime.attempts import Runner
 from enlist.runtime.tally import Tally
 from enlist.store.sessions import DRIVER_ERRORS, Session
-from enlist.transactions.binding import to_server
+from enlist.transactions.binding import CAST_SECONDS, as_iso, to_server
 from enlist.transactions.procedure import BUDGET_SECONDS, Compiled, Unfit, compile_plan
 
 log = logging.getLogger("enlist")
@@ -27,7 +27,7 @@ log = logging.getLogger("enlist")
 MAX_JOBS = 128
 MAX_BYTES = 2**20
 CUT_OFF_SECONDS = 3 * BUDGET_SECONDS
-RECOMPILE_SECONDS = 60  # tables change
+LONGEST_REST_SECONDS = 60
 WAITING_JOB_SECONDS = 0.0004  # slower jobs mostly wait, for the disk or otherwise, and can overlap
 CONFLICTS_HERE = 3
 
@@ -105,12 +105,12 @@ class Batcher:
             self.compiled = None
             async with asyncio.timeout(10 * CUT_OFF_SECONDS):
                 self.compiled = await compile_plan(session, self._plan, self._runner.queue_of)
-            self._compiled_until = time.monotonic() + RECOMPILE_SECONDS
+            self._compiled_until = time.monotonic() + CAST_SECONDS
         return self.compiled
 
     async def _call(self, session: Session, compiled: Compiled, batch: list[Arrival]) -> None:
         rows = [arrival.variables or {} for arrival in batch]
-        columns = [[to_server(row[name]) for row in rows] for name in compiled.variables]
+        columns = [[to_server(as_iso(row[name])) for row in rows] for name in compiled.variables]
         started = time.monotonic()
         try:
             async with asyncio.timeout(CUT_OFF_SECONDS):
@@ -161,10 +161,11 @@ class Batcher:
         state = getattr(error, "sqlstate", "") or ""
         if self.compiled is None or not state:  # it cannot be compiled now, ran long or was cut
             log.debug('"%s" leaves the fast path for a while: %r', self._plan.package.name, error)
-            self._rest_for(min(2 * self._rest + 1, RECOMPILE_SECONDS))
+            self._rest_for(min(2 * self._rest + 1, LONGEST_REST_SECONDS))
             return
         if state.startswith(("42", "0A")):
             self._compiled_until = 0
+            self._rest_for(min(2 * self._rest + 0.1, LONGEST_REST_SECONDS))
         with suppress(Outage, asyncpg.PostgresError):
             async with self._runner.databases.home.session() as db:
                 committed = {row[0] for row in await db.fetch(COMMITTED, *_identities(batch))}
@@ -174,8 +175,9 @@ class Batcher:
                 self._most_lanes = max(1, self._most_lanes / 2)
                 self._conflicts[batch[0]] = self._conflicts.get(batch[0], 0) + 1
                 innocent = int(self._conflicts[batch[0]] > CONFLICTS_HERE)
-            self.waiting.extendleft(reversed(batch[innocent:]))
-            del batch[innocent:]
+            if not self.is_resting:
+                self.waiting.extendleft(reversed(batch[innocent:]))
+                del batch[innocent:]
 
     def _rest_for(self, seconds: float) -> None:
         self._rest, self._rests_until = seconds, time.monotonic() + seconds

@@ -124,7 +124,8 @@ class JobPath:
     async def _decided(self, arrival: Arrival, job: Job, receipt: Receipt) -> Decision:
         if not receipt.is_for(job):
             why = (
-                "This id already belongs to a job with another package or other parameters. "
+                "This id already belongs to a job with another package or other parameters "
+                '(19.90 and "19.90" differ). '
                 "Give each job its own id; to run this one, replay it with --new-id."
             )
             return await self._file(arrival, "id_conflict", why)

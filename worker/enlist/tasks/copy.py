@@ -58,7 +58,7 @@ class Copy(Task):
         progress = partial(step.db.journal.on_progress, step.node.label)
         progress(0, None)
         statement = _parsed(self.query)
-        values = {name: step.lookup(name) for name in statement.references}
+        values = {name: binding.outgoing(step.lookup(name)) for name in statement.references}
         kinds = {name: value.type for name, value in values.items()}
         bound = await binding.bind(source, statement, kinds, wants_rows=False)
         table = await find_table(target, self.table)

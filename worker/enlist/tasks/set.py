@@ -21,7 +21,7 @@ class Set(Task):
 
     async def run(self, step: Step) -> None:
         for name, expression in self.set.items():
-            step.assign(name, await step.db.evaluate(expression))
+            step.assign(name, await step.db.evaluate(expression), is_from_sql=True)
 
     async def compile(self, procedure: Procedure) -> bool:
         for name, expression in self.set.items():

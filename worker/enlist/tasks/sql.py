@@ -70,7 +70,7 @@ class _Statements(Task):
                     last, f'"into" takes exactly one row, but {found}. For any number, use "rows".'
                 )
             for name, value in zip(self.into, binding.read(rows[0]), strict=True):
-                step.assign(name, value)
+                step.assign(name, value, is_from_sql=True)
         if self.rows:
             if len(columns) < len(binding.columns):
                 raise _wrong(last, "Two columns have the same name. Rename one with AS.")

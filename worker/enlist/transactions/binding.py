@@ -6,7 +6,9 @@ there, and an int narrows where a function wants `integer`.
 """
 
 import re
+import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -17,9 +19,13 @@ from asyncpg.prepared_stmt import PreparedStatement
 from enlist.errors import Conflict, TaskError
 from enlist.sql import Statement, main_clause
 from enlist.store.sessions import Session
-from enlist.values import Type, Typed, from_json, to_json
+from enlist.values import Type, Typed, from_json, thaw, to_json
 
 MAX_CACHED = 1000
+# A cast chosen for a column outlives a change of that column's type, and may then truncate.
+CAST_SECONDS = 5
+
+_MOMENTS = ("date", "timestamp", "date[]", "timestamp[]")
 
 _SERVER_TYPES = {
     "int": "int8",
@@ -59,6 +65,25 @@ def sent_as(kind: Type) -> str:
     return "text" if str(kind).startswith("sql:") else name.replace("jsonb", "text")
 
 
+def as_iso(typed: Typed) -> Typed:
+    """A date or timestamp as text; any other value as it is."""
+    if typed.type not in _MOMENTS:
+        return typed
+    text = typed.value and from_json(to_json(typed.value))
+    if isinstance(text, list):
+        text = "{" + ",".join(f'"{item}"' if item else "NULL" for item in text) + "}"
+    return Typed(f"sql:{server_type(typed.type)}", text)
+
+
+def outgoing(typed: Typed) -> Typed:
+    """asyncpg would send the first and the last day that Python has as -infinity and infinity."""
+    if typed.type in _MOMENTS:
+        items = typed.value if isinstance(typed.value, list) else [typed.value]
+        if any(item and getattr(item, "year", 1) in (1, 9999) for item in items):
+            return as_iso(typed)
+    return typed
+
+
 def to_server(typed: Typed) -> Any:
     kind, value = typed
     if value is None or (isinstance(kind, str) and not kind.startswith("json")):
@@ -69,9 +94,20 @@ def to_server(typed: Typed) -> Any:
 
 
 def _from_server(kind: Type, value: Any) -> Any:
-    if isinstance(value, list):
-        return [_from_server(kind, item) for item in value]
-    return None if value is None else from_json(value)
+    if value is None:
+        return None
+    if kind in _MOMENTS:
+        return thaw([kind, from_json(value) if str(kind).endswith("[]") else value]).value
+    if kind in ("json", "json[]"):
+        return [_from_server(kind, v) for v in value] if type(value) is list else from_json(value)
+    return value
+
+
+def _read_as(column: str, kind: Type) -> str:
+    """The SQL that reads a column whole: as text, where asyncpg would lose some of it."""
+    if kind in _MOMENTS:
+        return f"to_json({column}) #>> '{{}}'"
+    return f"{column}::text" if str(kind).startswith("sql:") else column
 
 
 @dataclass(slots=True)
@@ -83,6 +119,7 @@ class Binding:
     prepared: "PreparedStatement[asyncpg.Record]"
     columns: list[tuple[str, Type]]
     is_wrapped: bool = False
+    expires_at: float = 0
 
     def render(self, value_of: Callable[[str], str]) -> str:
         """The statement's text, given the SQL for each reference's value."""
@@ -92,19 +129,18 @@ class Binding:
 
     def read(self, row: asyncpg.Record) -> list[Typed]:
         return [
-            Typed(kind, _from_server(kind, value) if kind in ("json", "json[]") else value)
+            Typed(kind, _from_server(kind, value))
             for (_, kind), value in zip(self.columns, row, strict=True)
         ]
 
 
 def _as_text(query: str, columns: list[tuple[str, Type]]) -> str:
-    """Have the server turn the columns of unlisted types into text."""
     names = [f"c{n}" for n in range(len(columns))]
-    casts = ["::text" * str(kind).startswith("sql:") for _, kind in columns]
+    read = [f"{_read_as(n, kind)} AS {n}" for n, (_, kind) in zip(names, columns, strict=True)]
     start = main_clause(query) if query[:4].lower() == "with" else 0
     return (
         f"{query[:start] + ',' if start else 'WITH'} enlist_result ({', '.join(names)}) AS "
-        f"({query[start:]}\n) SELECT {', '.join(map(str.__add__, names, casts))} FROM enlist_result"
+        f"({query[start:]}\n) SELECT {', '.join(read)} FROM enlist_result"
     )
 
 
@@ -121,66 +157,64 @@ class _Negotiation:
         self.kinds = [kinds[name] for name in statement.references]
         self.in_transaction = session.is_in_transaction()
 
-    def candidates(self) -> Iterator[list[str]]:
+    def candidates(self) -> Iterator[tuple[tuple[str, ...], bool]]:
+        """Casts, and whether one name's untyped texts are one parameter, as GROUP BY needs."""
         parts = self.statement.parts
         is_alone = [a.rstrip()[-1:] + b.lstrip()[:1] == "()" for a, b in pairwise(parts)]
         for is_typed in ([False] * len(is_alone), is_alone, [True] * len(is_alone)):
             casts = [self.cast(*pair) for pair in zip(self.kinds, is_typed, strict=True)]
-            yield casts
-            yield [re.sub(r"^::int8(.*)", r"\g<0>::int4\1", cast) for cast in casts]
+            for narrow in ("", r"::int4\1", r"::int2\1"):
+                narrowed = tuple(re.sub(r"^::int8(.*)", rf"\g<0>{narrow}", cast) for cast in casts)
+                yield from ((narrowed, False), (narrowed, "" in narrowed))
 
     @staticmethod
     def cast(kind: Type, is_typed: bool) -> str:
         sent, real = sent_as(kind), server_type(kind)
-        if kind == "text" and not is_typed:
+        if kind in ("text", "text[]") and not is_typed:
             return ""
         return f"::{sent}" if sent == real else f"::{sent}::{real}"
 
-    async def probe(
-        self, casts: list[str]
-    ) -> tuple[list[str], "PreparedStatement[asyncpg.Record]"]:
-        # Each untyped text is a parameter of its own, since each may take another type.
-        keys = [
-            name if cast else n
-            for n, (name, cast) in enumerate(zip(self.statement.references, casts, strict=True))
-        ]
+    async def probe(self, casts: list[str], is_shared: bool = False) -> list[str]:
+        """The casts with the untyped ones filled in. Raises if the server refuses them."""
+        names = self.statement.references
+        keys = [names[n] if cast or is_shared else n for n, cast in enumerate(casts)]
         numbers = [list(dict.fromkeys(keys)).index(key) + 1 for key in keys]
-        text = self.statement.render(
-            [f"(${n}{cast})" for n, cast in zip(numbers, casts, strict=True)]
-        )
+        values = [f"(${n}{cast})" for n, cast in zip(numbers, casts, strict=True)]
         try:
-            prepared = await self.session.prepare(text)
+            inferred = (await self.session.prepare(self.statement.render(values))).get_parameters()
         except asyncpg.SyntaxOrAccessError as error:
             if self.in_transaction:
                 await self.session.execute("ROLLBACK TO enlist_binding")
             found = re.search(r"\$(\d+)", str(error)) if error.sqlstate == "42P18" else None
-            if not found or casts[index := numbers.index(int(found[1]))]:
+            if not found or casts[n := numbers.index(int(found[1]))]:
                 raise
-            return await self.probe([*casts[:index], "::text", *casts[index + 1 :]])
-        settled, inferred = list(casts), prepared.get_parameters()
-        for index in (n for n, cast in enumerate(casts) if not cast):
-            kind = inferred[numbers[index] - 1]
-            name = "text" if kind.oid == 25 else await self.session.fetchval(BASE_TYPE, kind.oid)
-            settled[index] = "::text" if name == "text" else f"::text::{name}"
-        return settled, prepared
+            return await self.probe([*casts[:n], f"::{self.kinds[n]}", *casts[n + 1 :]], is_shared)
+        settled = list(casts)
+        for n in (n for n, cast in enumerate(casts) if not cast):
+            oid, kind = inferred[numbers[n] - 1].oid, self.kinds[n]
+            name = "text" if oid == 25 else await self.session.fetchval(BASE_TYPE, oid)
+            # A list takes only another list's type: as text, it would be its literal.
+            is_recast = name != kind and (kind == "text" or name.endswith("[]"))
+            settled[n] = f"::{kind}::{name}" if is_recast else f"::{kind}"
+        return settled
 
     async def settle(self) -> list[str]:
         errors: list[Exception] = []
-        for casts in {tuple(casts): casts for casts in self.candidates()}.values():
+        for candidate, is_shared in dict.fromkeys(self.candidates()):
             try:
-                casts, _ = await self.probe(casts)
+                casts = await self.probe(list(candidate), is_shared)
                 break
             except asyncpg.SyntaxOrAccessError as error:
                 errors.append(error)
         else:
             raise errors[0]
         # Only the ints that must narrow do: an id beyond 32 bits may stand in the same statement.
-        for index in (n for n, cast in enumerate(casts) if re.match("::int8.*::int4", cast)):
-            wide = [*casts[:index], casts[index].partition("::int4")[0], *casts[index + 1 :]]
-            try:
-                casts, _ = await self.probe(wide)
-            except asyncpg.SyntaxOrAccessError:
-                continue
+        for n, narrow in enumerate(casts):
+            if re.match("::int8.*::int[24]", narrow):
+                for wider in (re.sub("::int[24].*", "", narrow), narrow.replace("int2", "int4")):
+                    with suppress(asyncpg.SyntaxOrAccessError):
+                        casts = await self.probe([*casts[:n], wider, *casts[n + 1 :]])
+                        break
         return casts
 
 
@@ -200,13 +234,15 @@ async def bind(
     pairs = zip(statement.references, casts, strict=True)
     prepared = await session.prepare(statement.render([f"({numbered(n)}{c})" for n, c in pairs]))
     binding = Binding(statement, casts, prepared, [])
+    if {"text", "text[]"} & set(map(str, kinds.values())):
+        binding.expires_at = time.monotonic() + CAST_SECONDS
     for column in prepared.get_attributes() if wants_rows else ():
         name, is_list = column.type.name.removesuffix("[]"), column.type.name.endswith("[]")
         if column.type.schema == "pg_catalog" and name in _LISTED:
             kind = _LISTED[name] + "[]" * is_list
         else:
             kind = f"sql:{await session.fetchval(BASE_TYPE, column.type.oid)}"
-            binding.is_wrapped = True
+        binding.is_wrapped |= _read_as("", kind) != ""
         binding.columns.append((column.name, kind))
     if binding.is_wrapped:
         if not statement.is_query:
@@ -222,11 +258,11 @@ async def execute(
     session.is_spoiled |= statement.spoils_session
     if not (statement.references or wants_rows or statement.is_query):
         return None, [], await session.execute(statement.text)
-    values = {name: lookup(name) for name in statement.references}
+    values = {name: outgoing(lookup(name)) for name in statement.references}
     key = (statement, wants_rows, *[t if type(t) is str else "row" for t, _ in values.values()])
     binding = known = session.statements.get(key)
     try:
-        if binding is None:
+        if binding is None or 0 < binding.expires_at < time.monotonic():
             if len(session.statements) >= MAX_CACHED:
                 session.statements.clear()
             kinds = {name: typed.type for name, typed in values.items()}

@@ -51,6 +51,8 @@ def explain(error: Exception, sessions: Iterable[Session]) -> Exception:
     if not isinstance(cause, asyncpg.PostgresError):
         return error
     cure = _CURES.get(getattr(cause, "sqlstate", "")) or _CURES.get(getattr(error, "sqlstate", ""))
+    if isinstance(cause, asyncpg.InsufficientPrivilegeError) and "schema enlist" in str(cause):
+        cure = "A task left another role set. End its work with RESET ROLE."
     text = " ".join(str(cause).replace("\nDETAIL: ", ":").replace("\nHINT: ", ". ").splitlines())
     text = f"{text.rstrip('.')}. {cure}" if cure else text
     return Conflict(text) if isinstance(cause, _CONFLICTS) else _noted(error, text)

@@ -28,6 +28,7 @@ class Journal:
     on_conflict: Callable[[], None]
     on_progress: Callable[[str, int, int | None], None]  # a task's label, its work done and in all
     on_sent: Callable[[], None]  # outbox rows have committed
+    reruns: asyncio.Lock
     _notes: dict[str, Checkpoint] = field(default_factory=dict)
     _flushing: asyncio.Lock | None = None
 

@@ -20,8 +20,8 @@ from enlist.model.plan import Node, Plan
 from enlist.settings import HOME
 from enlist.store import outbox, receipts
 from enlist.store.sessions import RESET, Session
-from enlist.transactions.binding import Binding, bind, sent_as
-from enlist.values import Type
+from enlist.transactions.binding import Binding, as_iso, bind, sent_as
+from enlist.values import Type, Typed
 
 BUDGET_SECONDS = 0.1  # after which the procedure starts no further job
 SHORTEST_TIMEOUT = 2.0  # a batch is cut off before any such timeout could pass
@@ -172,7 +172,10 @@ class Procedure:
             raise Unfit
         self.lines.append(f"{text}\nINTO STRICT enlist_row;")
         # If a column's type changed, an assignment would round its values without a word.
-        changed = " OR ".join(f"pg_typeof({name})::oid <> {oid}" for name, oid in columns.items())
+        # COALESCE gives a domain's base type, as the statement's description does.
+        changed = " OR ".join(
+            f"pg_typeof(coalesce({name}, NULL))::oid <> {oid}" for name, oid in columns.items()
+        )
         self.lines.append(f"IF {changed} THEN RAISE datatype_mismatch; END IF;")
         return [(kind, name) for (_, kind), name in zip(binding.columns, columns, strict=True)]
 
@@ -237,7 +240,12 @@ async def compile_plan(session: Session, plan: Plan, queue_of: Callable[[str], s
         procedure.lines.append(receipts.store_result("enlist_id", result) + ";")
 
     arrays = [
-        f"{kind}[]" for kind in ("text", "bytea", *(sent_as(d.type) for d in declared.values()))
+        f"{kind}[]"
+        for kind in (
+            "text",
+            "bytea",
+            *(sent_as(as_iso(Typed(d.type, None)).type) for d in declared.values()),
+        )
     ]
     names = ["enlist_ids", "enlist_digests", *(f"enlist_a{n}" for n in range(len(declared)))]
     signature = ", ".join(f"{name} {kind}" for name, kind in zip(names, arrays, strict=True))
