@@ -166,7 +166,7 @@ async def test_any_day_passes_whole_from_task_to_task_and_through_a_checkpoint(p
         returns: [same]
         tasks:
           - {{sql: "SELECT {values}", into: [a, b, c]}}
-          - {{sql: "SELECT (:a, :b, :c) = ({values}) FROM switch WHERE 1 / divisor = 1", into: same}}
+          - {{sql: "SELECT (:a, :b, :c) = ({values}) FROM switch WHERE 1/divisor = 1", into: same}}
         """,
     )
     assert (await project.run("carry", id="a")).attempt.failure.error == "division by zero"
