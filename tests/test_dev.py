@@ -36,7 +36,7 @@ async def follow(user, page):
             else:
                 await user.enlist(*shlex.split(line, comments=True), expect=int("exits 1" in line))
             if line == "check":
-                await dev.logs("is ready: 3 packages")
+                await dev.logs("Packages: 3.")
     return dev
 
 
@@ -71,7 +71,7 @@ async def test_a_newcomer_follows_the_guide_breaks_a_file_and_adds_a_database(us
     await dev.logs("ship.yaml:1")
     assert "Hello, world" in (await user.enlist("submit", "hello", "--wait")).out
     user.write("ship", SHIP)
-    await dev.logs("is ready: 4 packages")
+    await dev.logs("Packages: 4.")
     await user.enlist("submit", "ship", "--wait")
     assert column(settings()["connections"]["fulfilment"], "SELECT * FROM shipped") == ["tea"]
     console = re.search(r"console is at (\S+)", dev.log)[1]

@@ -84,8 +84,9 @@ class Consumer:
 
         A subscription's prefetch cannot change, so the window grows by further subscriptions.
         """
+        await self._talk(Link.renew_silent)
         known = list(self.link.subscriptions.values()) if self.link else []
-        inherited = sum(s.held for s in known if not s.is_active)
+        inherited = sum(s.held for s in known if not (s.is_active or s.is_fixed))
         for queue in self._queues:
             room = (
                 window

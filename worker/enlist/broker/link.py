@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiormq.abc import AbstractChannel
@@ -16,6 +16,7 @@ from enlist.broker import frames
 GATHER_SECONDS = 0.001
 DEEP_GATHER_SECONDS = 0.01
 DEEP = 64
+SILENT_SECONDS = 10
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +26,7 @@ class Subscription:
     is_fixed: bool  # on a dead queue or on another system's, whose messages are never returned
     is_active: bool = True
     held: int = 0
+    heard_at: float = field(default_factory=time.monotonic)
 
 
 @dataclass(slots=True, eq=False)
@@ -93,10 +95,9 @@ class Link:
             bool(arguments[start + 8] & 1),
         )
         subscription.held += 1
+        subscription.heard_at = now = time.monotonic()
         self._unsettled[tag] = None
-        return self._deliver(
-            Delivery(self, subscription, tag, is_redelivered, body, header, time.monotonic())
-        )
+        return self._deliver(Delivery(self, subscription, tag, is_redelivered, body, header, now))
 
     async def subscribe(self, queue: str, prefetch: int, is_fixed: bool = False) -> None:
         self._made += 1
@@ -111,6 +112,20 @@ class Link:
                 await self.channel.basic_cancel(tag.decode())
                 subscription.is_active = False
             elif not (subscription.is_active or subscription.held):
+                del self.subscriptions[tag]
+
+    async def renew_silent(self) -> None:
+        """RabbitMQ 3.13 can drop a deleted queue's subscriptions without a word."""
+        since = time.monotonic() - SILENT_SECONDS
+        for tag, subscription in list(self.subscriptions.items()):
+            if subscription.heard_at > since or subscription.held:
+                continue
+            if subscription.is_active:
+                await self.channel.basic_cancel(tag.decode())
+                subscription.is_active, subscription.heard_at = False, time.monotonic()
+                if subscription.is_fixed:  # the others return as the window is widened again
+                    await self.subscribe(subscription.queue, subscription.prefetch, is_fixed=True)
+            else:
                 del self.subscriptions[tag]
 
     def settle(self, delivery: Delivery, tags: list[int]) -> None:

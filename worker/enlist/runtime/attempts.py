@@ -114,9 +114,17 @@ class Runner:
             async with self.databases.home.session() as db:
                 paths = {path for path, _, _ in await checkpoints.summary(db, job.id)}
             if gone := paths - plan.paths:
+                # The first part of its path that the package lacks.
+                steps = min(gone).split("/")
+                name = next(
+                    s
+                    for n, s in enumerate(steps)
+                    if n and "/".join(steps[: n + 1]) not in plan.paths
+                )
                 why = (
                     f'The job has a checkpoint for "{min(gone)[1:]}", which has left the package. '
-                    "Put that task back under its name, or start the job again with --from-start."
+                    f'If it was only edited, give it "name: {name}"; else '
+                    "put it back, or start the job again with --from-start."
                 )
                 return Failure(None, why, reason="package_changed", is_final=True)
         elif plan.package.checkpoints == "always":
