@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from enlist import tracing
 from enlist.runtime.arrivals import Arrival
 from enlist.runtime.attempts import Runner
-from enlist.runtime.batch import Batcher
+from enlist.runtime.batch import MAX_JOB_BYTES, Batcher
 from enlist.runtime.tally import Tally
 
 
@@ -26,7 +26,7 @@ class Backlog:
 
     def add(self, arrival: Arrival) -> None:
         batcher = self.batchers.get(arrival.job.package) if arrival.job and arrival.is_new else None
-        if batcher and not batcher.is_resting:
+        if batcher and not batcher.is_resting and len(arrival.delivery.body) <= MAX_JOB_BYTES:
             batcher.waiting.append(arrival)
             self._open_lanes(batcher)
         else:

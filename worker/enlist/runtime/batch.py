@@ -26,6 +26,7 @@ log = logging.getLogger("enlist")
 
 MAX_JOBS = 128
 MAX_BYTES = 2**20
+MAX_JOB_BYTES = 2**16  # for a larger job, round trips are the least of its cost
 CUT_OFF_SECONDS = 3 * BUDGET_SECONDS
 LONGEST_REST_SECONDS = 60
 WAITING_JOB_SECONDS = 0.0004  # slower jobs mostly wait, for the disk or otherwise, and can overlap

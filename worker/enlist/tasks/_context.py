@@ -13,6 +13,7 @@ from uuid import UUID, uuid5
 from enlist import sql
 from enlist.errors import TaskError
 from enlist.store.sessions import Session
+from enlist.tasks import _threads
 from enlist.tasks._step import Step
 from enlist.tasks.publish import publish_message
 from enlist.tasks.submit import submit_job
@@ -245,7 +246,7 @@ class Blocking:
             if asyncio._get_running_loop() is self._loop:  # to wait here would stop every job
                 value.close()
                 raise TaskError("ctx cannot be used by a callback that one of its own calls runs.")
-            value = asyncio.run_coroutine_threadsafe(value, self._loop).result()
+            value = _threads.wait_for(value, self._loop)
         is_ours = isinstance(value, Connection | _Guarded) or hasattr(value, "__aenter__")
         return Blocking(value, self._loop) if is_ours else value
 

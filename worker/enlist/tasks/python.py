@@ -3,11 +3,10 @@
 import asyncio
 import contextvars
 import inspect
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import anyio
@@ -18,6 +17,7 @@ from enlist.errors import TaskError, suggest
 from enlist.model import functions, templates
 from enlist.model.fields import Variables
 from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
+from enlist.tasks import _threads
 from enlist.tasks._context import Blocking, Context
 from enlist.tasks._step import Step
 from enlist.values import brief, convert, infer, literal, to_json
@@ -154,9 +154,7 @@ class Python(Task):
 
         task = loop.create_task(in_task()) if self.target.is_async else None
         if not task:
-            threading.Thread(
-                target=contextvars.copy_context().run, args=[in_thread], daemon=True
-            ).start()
+            _threads.start(partial(contextvars.copy_context().run, in_thread))
         try:
             result, error = await outcome
         except asyncio.CancelledError:
