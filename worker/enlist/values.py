@@ -88,7 +88,9 @@ def _decimal(value: Any) -> Decimal:
 
 
 def _int(value: Any) -> int:
-    number = value if type(value) is int else _decimal(value)
+    if type(value) is int and -(2**63) <= value < 2**63:
+        return value
+    number = _decimal(value)
     if not -(2**63) <= number < 2**63:
         raise ValueError("does not fit the 64 bits of an int; declare it as decimal")
     if number != int(number):

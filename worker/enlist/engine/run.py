@@ -36,10 +36,12 @@ class Run:
         }
         self.records: dict[str, Record] = {}
         self.result: Any = None
+        self.branches = True
         self._notes = 0
 
     async def execute(self, plan: Plan, variables: Variables) -> Failure | None:
         """Returns None once the job's receipt is committed. Raises only `Interrupted`."""
+        self.branches = plan.branches
         root: AnyStep = Step(self, plan.root, "", variables | self.built_in, {}, (Switch(),))
         return (await self.task(root)).failure
 

@@ -4,8 +4,8 @@ Whatever happens, a transaction that a task begins has ended when that task ends
 """
 
 import random
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import anyio
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 CONFLICTS_IN_A_ROW = 10
 FREE_TRIES = 2
-_NO_TURN = nullcontext()
+_NOTHING = nullcontext()
 
 
 async def work(step: AnyStep, condition: str | None) -> bool:
@@ -45,22 +45,32 @@ async def holds(step: AnyStep, condition: str) -> bool:
 
 async def act(step: AnyStep, action: Callable[..., Awaitable[T]], *arguments: Any) -> T:
     """Run an action that may use the databases, and that another's failure may stop."""
-    if not step.halted_by:
-        switches = (*step.switches, step.unit.doom) if step.unit else step.switches
-        step.db = access = step.run.journal.access(step)
-        with anyio.CancelScope() as scope:
-            for switch in switches:
-                switch.scopes.add(scope)
-            try:
-                return await action(*arguments)
-            except Exception as error:
-                raise _as_failure(step, access.explain(error)) from None
-            finally:
-                for switch in switches:
-                    switch.scopes.discard(scope)
-                await access.close()
+    if failure := step.halted_by:
+        raise Failed(failure)
+    step.db = access = step.run.journal.access(step)
+    try:
+        with _stoppable(step) if step.run.branches else _NOTHING:
+            return await action(*arguments)
+    except Exception as error:
+        raise _as_failure(step, access.explain(error)) from None
+    finally:
+        await access.close()
+        step.db = None  # in a cycle, large values would stay until the next collection
     assert step.halted_by
     raise Failed(step.halted_by)
+
+
+@contextmanager
+def _stoppable(step: AnyStep) -> Iterator[None]:
+    switches = (*step.switches, step.unit.doom) if step.unit else step.switches
+    with anyio.CancelScope() as scope:
+        for switch in switches:
+            switch.scopes.add(scope)
+        try:
+            yield
+        finally:
+            for switch in switches:
+                switch.scopes.discard(scope)
 
 
 async def _test(step: AnyStep, condition: str) -> bool:
@@ -85,7 +95,7 @@ async def _in_transaction(
         is_committed = False
         try:
             # Jobs that keep colliding take turns, unless they would wait with locks in hand.
-            async with journal.reruns if tries > FREE_TRIES and not enclosing else _NO_TURN:
+            async with journal.reruns if tries > FREE_TRIES and not enclosing else _NOTHING:
                 if await body(step, condition):
                     await _commit(step, unit)
                     is_committed = True

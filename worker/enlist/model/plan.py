@@ -101,6 +101,7 @@ class Plan:
     # All of it is one transaction, so the receipt alone keeps a second copy of the job out.
     is_atomic: bool
     paths: frozenset[str]
+    branches: bool  # tasks may run side by side, so one's failure may have to stop another
 
 
 def _body(package: Package) -> Task:
@@ -186,4 +187,5 @@ def make_plan(package: Package, packages: dict[str, Package]) -> Plan:
         and not package.is_exclusive
         and package.checkpoints != "always"
     )
-    return Plan(package, root, is_atomic, frozenset(node.path for node in below))
+    branches = not all(node.is_chained for node in below)
+    return Plan(package, root, is_atomic, frozenset(node.path for node in below), branches)

@@ -7,7 +7,7 @@ from typing import Any
 
 from enlist.errors import TaskError
 from enlist.settings import keep_secret
-from enlist.values import Plain, Typed, as_text, infer, literal
+from enlist.values import Plain, Type, Typed, as_text, infer, literal
 
 Lookup = Callable[[str], Typed]
 
@@ -65,10 +65,16 @@ def render_text(
     return replace(whole) if whole else INSIDE.sub(replace, template)
 
 
-def render_typed(template: Any, lookup: Lookup) -> Typed:
+def render_given(template: Any, lookup: Lookup) -> tuple[Type, Any]:
+    """The value with its type if it is one variable's, and otherwise with the type ""."""
     if isinstance(template, str) and (whole := WHOLE.fullmatch(template)):
         return resolve(whole[1], lookup)
-    return infer(literal(render(template, lookup)))
+    return "", render(template, lookup)
+
+
+def render_typed(template: Any, lookup: Lookup) -> Typed:
+    kind, value = render_given(template, lookup)
+    return Typed(kind, value) if kind else infer(literal(value))
 
 
 def render(template: Any, lookup: Lookup) -> Any:

@@ -20,6 +20,7 @@ from enlist.tasks.submit import submit_job
 
 T = TypeVar("T")
 
+_NONE: dict[str, Any] = {}
 _KEYS = UUID("6f1c5d0e-8a0b-4b53-9c55-3d1e6c7a42f0")
 _TABLE_COPIES = ("copy_from_table", "copy_to_table", "copy_records_to_table")
 _ROWS_AT_ONCE = 10_000
@@ -86,9 +87,12 @@ class Context:
 
     async def _use(self, action: Callable[[], Awaitable[T]]) -> T:
         async with self._turn:
-            if not self._is_live:
-                raise TaskError("The task has ended, so its context no longer works.")
+            self._require_live()
             return await action()
+
+    def _require_live(self) -> None:
+        if not self._is_live:
+            raise TaskError("The task has ended, so its context no longer works.")
 
     def revoke(self) -> bool:
         """Returns whether a call is still under way."""
@@ -106,10 +110,16 @@ class Connection:
     def __init__(self, context: Context, name: str | None) -> None:
         self._context, self._name = context, name
 
-    async def _on_session(self, action: Callable[[Session], Awaitable[T]], query: Any = None) -> T:
+    async def _on_session(
+        self,
+        action: Callable[..., Awaitable[T]],
+        query: Any = None,
+        args: Any = (),
+        options: Any = _NONE,
+    ) -> T:
         context = self._context
-
-        async def act() -> T:
+        async with context._turn:
+            context._require_live()
             try:
                 is_long = not isinstance(query, str) or len(query) > 10_000
                 spoils = query and (_vet(query) if is_long else _vet_short(query))
@@ -118,14 +128,11 @@ class Connection:
                 raise
             session = await context._step.db.session(self._name)
             session.is_spoiled |= bool(spoils)
-            if not context._is_live:
-                raise TaskError("The task has ended, so its context no longer works.")
-            return await action(session)
-
-        return await context._use(act)
+            context._require_live()
+            return await action(session, *args, **options)
 
     def _call(self, method: str, query: str, args: Any, options: Any) -> Coroutine[Any, Any, Any]:
-        return self._on_session(lambda s: getattr(s, method)(query, *args, **options), query)
+        return self._on_session(getattr(Session, method), query, (query, *args), options)
 
     async def execute(self, query: str, *args: Any, **options: Any) -> str:
         return await self._call("execute", query, args, options)  # type: ignore[no-any-return]

@@ -20,7 +20,7 @@ from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
 from enlist.tasks import _threads
 from enlist.tasks._context import Blocking, Context
 from enlist.tasks._step import Step
-from enlist.values import brief, convert, infer, literal, to_json
+from enlist.values import NULL, brief, convert, infer, literal, to_json
 
 STOP_SECONDS = 1
 
@@ -79,8 +79,11 @@ class Python(Task):
     def writes(self) -> Iterable[str]:
         return self.into
 
-    def _argument(self, name: str, value: Any) -> Any:
+    def _argument(self, name: str, step: Step) -> Any:
         kind = self.target.types.get(name)
+        given, value = templates.render_given(self.with_[name], step.lookup)
+        if given == kind and not isinstance(value, list | dict):
+            return value
         try:
             # Both make a copy, so the function cannot change a variable behind a rollback's back.
             return convert(kind, value) if kind else literal(value)
@@ -88,8 +91,7 @@ class Python(Task):
             raise TaskError(f'The argument "{name}" is {brief(value)}, but {error}.') from None
 
     async def run(self, step: Step) -> None:
-        given = templates.render(self.with_, step.lookup)
-        arguments = {name: self._argument(name, value) for name, value in given.items()}
+        arguments = {name: self._argument(name, step) for name in self.with_}
         context = Context(step)
         try:
             result = await self._call(context, arguments)
@@ -103,6 +105,9 @@ class Python(Task):
             if session.last_error:  # raises if the error was swallowed outside a savepoint
                 await session.execute("SELECT")
                 session.last_error = None
+        if result is None and len(self.into) == 1:
+            step.assign(self.into[0], NULL)
+            return
         values = self._unpack(_without_records(result)) if self.into else []
         for name, value in zip(self.into, values, strict=True):
             try:
