@@ -95,7 +95,7 @@ async def test_a_worker_killed_between_commit_and_acknowledgement_changes_nothin
         "die.py",
         """
         import os, signal
-        from enlist.broker.consumer import Delivery
+        from enlist.broker.link import Delivery
 
         if "DIE" in os.environ:
             Delivery.acknowledge = lambda self: os.kill(os.getpid(), signal.SIGKILL)

@@ -16,8 +16,6 @@ log = logging.getLogger("enlist")
 
 ANSWER_SECONDS = 20
 
-__all__ = ["Consumer", "Delivery"]
-
 
 class Consumer:
     """Feeds `deliver` from the job queues, from their dead queues and from foreign queues."""

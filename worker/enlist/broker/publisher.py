@@ -7,12 +7,10 @@ from typing import TypeVar
 from aio_pika.abc import AbstractConnection
 
 from enlist.broker import topology
-from enlist.broker.confirms import ChannelClosed, Confirms, Declined, Refused
+from enlist.broker.confirms import ChannelClosed, Confirms, Refused
 from enlist.broker.connection import close, connect, open_channel, reaching, unreachable
 from enlist.errors import Unreachable
 from enlist.job import Message
-
-__all__ = ["Declined", "Publisher", "Refused"]
 
 T = TypeVar("T")
 

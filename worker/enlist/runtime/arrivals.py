@@ -5,7 +5,7 @@ from typing import Any
 
 from enlist import job as wire
 from enlist.broker import properties
-from enlist.broker.consumer import Delivery
+from enlist.broker.link import Delivery
 from enlist.broker.topology import dead_queue
 from enlist.engine.outcomes import Failure
 from enlist.engine.step import Variables, look_inside

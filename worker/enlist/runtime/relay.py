@@ -9,7 +9,8 @@ from itertools import groupby
 from pamqp.commands import Basic
 
 from enlist import job as wire
-from enlist.broker.publisher import Declined, Publisher, Refused
+from enlist.broker.confirms import Declined, Refused
+from enlist.broker.publisher import Publisher
 from enlist.errors import InputError
 from enlist.store import dead_letters, outbox, receipts
 from enlist.store.dead_letters import DeadLetter

@@ -14,7 +14,8 @@ from functools import partial
 import anyio
 
 from enlist.broker import topology
-from enlist.broker.consumer import Consumer, Delivery
+from enlist.broker.consumer import Consumer
+from enlist.broker.link import Delivery
 from enlist.broker.publisher import Publisher
 from enlist.errors import EnlistError, Outage
 from enlist.model.catalog import Catalog
@@ -45,7 +46,6 @@ class Worker:
         self.name = f"{socket.gethostname()}:{os.getpid()}"
         self.tally = Tally()
         self.running = 0
-        self.ticked_at = time.monotonic()
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
         self._window = settings.concurrency
 
@@ -142,7 +142,6 @@ class Worker:
         while True:
             settled = self.tally.settled
             await anyio.sleep(TICK_SECONDS)
-            self.ticked_at = time.monotonic()
             if not self.consumer.is_connected:
                 self._backlog.give_back(everything=True)
                 await self.consumer.reconnect()
