@@ -15,7 +15,8 @@ import anyio
 from enlist.errors import EnlistError, InputError
 from enlist.local.process import ENLIST, Process, write_private
 from enlist.local.servers import Servers
-from enlist.model.catalog import Catalog, definition_files, load_catalog
+from enlist.model.catalog import Catalog, load_catalog
+from enlist.model.shelf import definition_files
 from enlist.runtime import setup
 from enlist.runtime.http import read_address
 from enlist.settings import DEV_FILE, FILE, HOME, Settings, load_settings, presentable

@@ -10,7 +10,6 @@ from enlist.model.checks import AS_CALLED, all_tasks, check_package, check_plan,
 from enlist.model.package import Package
 from enlist.model.plan import MAX_DEPTH, MAX_NODES, Plan, TooLarge, make_plan
 from enlist.model.shelf import Shelf
-from enlist.model.shelf import definition_files as definition_files
 from enlist.model.task import Mistake
 from enlist.values import brief
 
