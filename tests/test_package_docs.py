@@ -2,7 +2,7 @@
 
 import re
 
-from tests.project import REPOSITORY
+from tests.manual import blocks
 
 TABLES = """
     CREATE TABLE orders (id bigint, sku bigint, quantity int, amount numeric);
@@ -12,17 +12,17 @@ TABLES = """
     CREATE TABLE problems (job text, attempt int, task text, error text);
 """
 # Each example starts with a comment that names its file, and perhaps parameters to try.
-EXAMPLE = re.compile(r"```yaml\n(# definitions/(\w+)\.yaml(?:; try: (.*))?\n(?s:.*?))```")
+HEADING = re.compile(r"# definitions/(\w+)\.yaml(?:; try: (.*))?\n")
 
 
 async def test_the_examples_do_what_their_pages_say(project):
     await project.db.execute(TABLES)
-    pages = [REPOSITORY / "docs" / name for name in ("packages.md", "coming-from.md")]
-    text, given = "".join(page.read_text() for page in pages), {}
-    for package, name, parameters in EXAMPLE.findall(text):
+    given = {}
+    for _, package in blocks("packages.md") + blocks("coming-from.md"):
+        name, parameters = HEADING.match(package).groups("")
         project.write(name, package)
         given[name] = dict(pair.split("=") for pair in parameters.split())
-    assert len(given) == text.count("```") / 2 == 4
+    assert len(given) == 4
 
     async def run(name):
         return await project.run(name, given[name])

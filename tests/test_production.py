@@ -27,16 +27,15 @@ from tests.project import REPOSITORY, eventually
 PAGE = "operations.md"
 
 
-async def watched_worker(project):
-    """Returns a worker, and a function that gets the status and text of one of its pages."""
-    worker = await project.worker("--http", "127.0.0.1:0")
+def pages_of(worker):
+    """A function that gets the status and text of one of the worker's pages."""
     url = re.search(r"/metrics at (\S+)", worker.log)[1]
 
     async def get(path):
         async with aiohttp.request("GET", url + path) as answer:
             return answer.status, await answer.text()
 
-    return worker, get
+    return get
 
 
 async def scrape(get):
@@ -44,10 +43,22 @@ async def scrape(get):
     return {(s.name, *sorted(s.labels.values())): s.value for f in families for s in f.samples}
 
 
+async def test_the_opening_commands_lead_from_an_empty_database_to_a_ready_worker(project):
+    await project.db.execute("DROP SCHEMA enlist CASCADE")
+    project.write("good", "tasks: [{name: a, sql: SELECT 1}]")
+    text = re.sub(r":\d+", ":0", blocks(PAGE, "sh")[0][1])  # any free port
+    first, second = (shlex.split(line.removeprefix("enlist ")) for line in text.splitlines())
+    await project.enlist(*first)
+    worker = await project.start(*second)
+    await worker.logs("is ready")
+    assert await pages_of(worker)("/ready") == (200, "ready\n")
+    await project.enlist("submit", "good", "--wait")
+
+
 async def test_metrics_count_jobs_and_show_what_is_stuck(project):
     project.write("good", "tasks: [{name: a, sql: SELECT 1}]")
     project.write("bad", "retry: {attempts: 3, delays: [0s]}\ntasks: [{name: a, sql: SELECT 1/0}]")
-    _, get = await watched_worker(project)
+    get = pages_of(await project.worker("--http", "127.0.0.1:0"))
     idle = await scrape(get)
     assert idle["enlist_jobs_total", "bad", "dead"] == idle["enlist_outbox_age_seconds",] == 0
     for package, id in [("good", "1"), ("good", "2"), ("bad", "3")]:
@@ -87,7 +98,7 @@ async def test_metrics_count_jobs_and_show_what_is_stuck(project):
 
 
 async def test_in_an_outage_a_worker_is_live_but_not_ready(project, servers):
-    _, get = await watched_worker(project)
+    get = pages_of(await project.worker("--http", "127.0.0.1:0"))
     ready = (200, "ready\n")
     assert await get("/ready") == ready
     name = await project.db.fetchval("SELECT current_database()")
@@ -231,13 +242,16 @@ async def test_the_commands_of_the_compose_file_work_without_docker(project):
     project.env["ENLIST_DEFINITIONS"] = str(REPOSITORY / "definitions" / "shop")
     token = services["console"]["environment"]["ENLIST_CONSOLE_TOKEN"]
     project.env["ENLIST_CONSOLE_TOKEN"] = token.partition(":-")[2].rstrip("}")
+    up, *runs = blocks(PAGE, "sh")[-1][1].splitlines()
+    scaled, copies = re.fullmatch(r"docker compose up --detach --scale (\w+)=(\d+)", up).groups()
+    assert not {"ports", "container_name"} & set(services[scaled])  # copies could not share them
     await project.enlist(*services["migrate"]["command"])
-    for name in ("worker", "console"):
+    for name in [scaled] * int(copies) + ["console"]:
         *command, address = services[name]["command"]
         port, probe = str(free_port()), services[name]["healthcheck"]["test"][-1]
         await project.start(*command, f"127.0.0.1:{port}")
         check = [sys.executable, "-c", probe.replace(address.partition(":")[2], port)]
         await eventually(lambda c=check: subprocess.run(c, capture_output=True).returncode, 0)
-    for line in re.findall(r"run --rm worker (.*)", blocks(PAGE, "sh")[-1][1]):
-        await project.enlist(*shlex.split(line))
+    for line in runs:
+        await project.enlist(*shlex.split(line.removeprefix("docker compose run --rm worker ")))
     await project.until("SELECT net + tax = 19.90 FROM invoices")

@@ -1,7 +1,5 @@
 """`enlist.run`, the pytest fixture, and the examples in the docs that teach them."""
 
-import asyncio
-import os
 import re
 import sys
 from decimal import Decimal
@@ -11,7 +9,8 @@ from unittest.mock import AsyncMock
 import pytest
 
 import enlist
-from tests.project import REPOSITORY, eventually
+from tests.manual import blocks, succeeds
+from tests.project import eventually
 
 ORDER = """
     parameters: {n: int}
@@ -70,8 +69,7 @@ async def test_a_stub_may_fail_or_replace_a_container_and_a_wrong_name_is_refuse
 def examples(project, page):
     """Writes the blocks that name their file on their first line, and returns the others."""
     others = []
-    text = (REPOSITORY / "docs" / page).read_text()
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+    for language, code in blocks(page):
         if named := re.match(r"# (\S+)\n", code):
             (project.folder / named[1]).write_text(code)
         else:
@@ -79,23 +77,8 @@ def examples(project, page):
     return others
 
 
-async def succeeds(project, *command, **env):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST", "ENLIST_TEST"))}
-    process = await asyncio.create_subprocess_exec(
-        *command,
-        cwd=project.folder,
-        env=inherited | project.env | {"PATH": path} | env,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-    )
-    output = (await process.communicate())[0].decode()
-    assert process.returncode == 0, output
-    return output
-
-
 async def test_the_examples_of_submitting_run(project):
-    blocks = examples(project, "python.md")
+    others = examples(project, "python.md")
     await project.worker()
     runners = {
         "sql": project.db.execute,
@@ -103,7 +86,7 @@ async def test_the_examples_of_submitting_run(project):
         "sh": lambda code: succeeds(project, "sh", "-ec", code),
         "json": lambda code: project.publish(code.encode()),
     }
-    for language, code in blocks:
+    for language, code in others:
         await runners[language](code)
     balances = [Decimal("26.90"), Decimal("32.90"), 10]
     await eventually(lambda: project.column("SELECT balance FROM accounts ORDER BY id"), balances)
