@@ -75,6 +75,8 @@ class Batcher:
             is_clean = False
             try:
                 await self._call(session, await self._compile(session), batch)
+                if not self.waiting:  # now, no job has to wait for it
+                    await self._compile(session, ahead=CAST_SECONDS / 5)
                 is_clean = True
             finally:
                 home.release(session) if is_clean else await home.restore(session)
@@ -98,8 +100,8 @@ class Batcher:
                 batch.append(arrival)
         return batch
 
-    async def _compile(self, session: Session) -> Compiled:
-        if self.compiled is None or time.monotonic() > self._compiled_until:
+    async def _compile(self, session: Session, ahead: float = 0) -> Compiled:
+        if self.compiled is None or time.monotonic() + ahead > self._compiled_until:
             # Cutting off a commit that waits for a standby would report it as durable.
             if session.database.facts["has_standbys"]:
                 raise Unfit

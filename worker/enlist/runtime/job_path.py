@@ -15,7 +15,7 @@ import anyio
 
 from enlist import tracing
 from enlist.broker import properties
-from enlist.broker.publisher import Publisher
+from enlist.broker.publisher import NEW_QUEUE_SECONDS, Publisher
 from enlist.engine.outcomes import Failure
 from enlist.errors import Claimed, EnlistError, Interrupted, Lost, Outage
 from enlist.job import Job, Message
@@ -34,9 +34,6 @@ log = logging.getLogger("enlist")
 
 DONE = Decision(Action.ACKNOWLEDGE)
 DEFAULT_POLICY = RetryPolicy()
-# A broker's crash loses what a new queue has confirmed. Whoever creates one waits, but another
-# worker may have done so just now; so the original is held until the copy's queue is this old.
-NEW_QUEUE_SECONDS = 1
 REFUSAL_SECONDS = 30  # once the broker has failed to store a retry, it is left alone for so long
 
 
@@ -254,6 +251,7 @@ class JobPath:
                 log.warning("%s. Retries wait in the outbox.", str(error).rstrip("."))
                 self._refused_until = time.monotonic() + REFUSAL_SECONDS
             else:
+                # Whoever creates a queue waits for it, but that may have been another worker.
                 await anyio.sleep_until(first_used + NEW_QUEUE_SECONDS)
                 return True
         if not delivery.link.is_open:  # the broker still has the original

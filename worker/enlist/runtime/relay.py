@@ -20,7 +20,7 @@ from enlist.store.sessions import Database, Session
 log = logging.getLogger("enlist")
 
 # No NOTIFY: it would make all the commits that send a message queue for one lock.
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.15
 GATHER_SECONDS = 0.005
 BATCH_ROWS = 1000
 BATCH_BYTES = 8 * 2**20

@@ -34,6 +34,8 @@ from enlist.store import outbox
 log = logging.getLogger("enlist")
 
 TICK_SECONDS = 0.1
+IDLE_TICKS = 10
+DOZE_SECONDS = 1
 HOARDING_SECONDS = 0.5
 MAX_WINDOW = 512
 MAX_WAITING_BYTES = 32 * 2**20
@@ -46,7 +48,7 @@ class Worker:
         self.name = f"{socket.gethostname()}:{os.getpid()}"
         self.tally = Tally()
         self.running = 0
-        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
+        self._stop, self._hurry, self._arrived = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._window = settings.concurrency
 
         throttles: dict[str, Throttle] = defaultdict(partial(Throttle, settings.concurrency))
@@ -113,6 +115,7 @@ class Worker:
         log.info("Worker %s has stopped.", self.name)
 
     def _take(self, delivery: Delivery) -> None:
+        self._arrived.set()
         self._backlog.add(self._reader.read(delivery))
 
     async def _work(self) -> None:
@@ -141,6 +144,10 @@ class Worker:
         concurrency, quiet_ticks = self.settings.concurrency, 0
         while True:
             settled = self.tally.settled
+            if quiet_ticks > IDLE_TICKS and not burst:
+                self._arrived.clear()
+                with anyio.move_on_after(DOZE_SECONDS):
+                    await self._arrived.wait()
             await anyio.sleep(TICK_SECONDS)
             if not self.consumer.is_connected:
                 self._backlog.give_back(everything=True)
@@ -150,7 +157,7 @@ class Worker:
             quiet_ticks = 0 if finished or self.running or sizes else quiet_ticks + 1
             room = MAX_WAITING_BYTES // 2 // (max(sizes, default=0) + 1)
             wanted = concurrency + min(finished, MAX_WINDOW, room)
-            is_idle = quiet_ticks == 10 and self._window > concurrency
+            is_idle = quiet_ticks == IDLE_TICKS and self._window > concurrency
             if self.is_behind:
                 await self.consumer.pause()
                 self._window = concurrency

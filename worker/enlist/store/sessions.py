@@ -18,6 +18,7 @@ T = TypeVar("T")
 CONNECT_SECONDS = 10
 ROLLBACK_SECONDS = 5
 SPARE_SECONDS = 10
+KEPT_SESSIONS = 2  # one for a job and one for a chore, since a new one takes milliseconds
 
 DRIVER_ERRORS = (
     OSError,
@@ -181,7 +182,7 @@ class Database:
         """Take back a session on which no job's state is left."""
         self.busy.discard(session)
         if session.is_closed():
-            self.trim(0)  # whatever cut this one has most likely cut the others
+            self.trim(0, keep=0)  # whatever cut this one has most likely cut the others
         elif not (session.is_spoiled or session.waiting_since or session.is_in_transaction()):
             session.released_at = time.monotonic()
             session.last_error = session.self_blocked = None
@@ -229,13 +230,13 @@ class Database:
             if await session.execute("COMMIT") != "COMMIT":
                 raise RuntimeError("an error was swallowed inside a transaction")
 
-    def trim(self, idle_seconds: float = SPARE_SECONDS) -> None:
+    def trim(self, idle_seconds: float = SPARE_SECONDS, keep: int = KEPT_SESSIONS) -> None:
         oldest = time.monotonic() - idle_seconds
-        while self._idle and self._idle[0].released_at <= oldest:
+        while len(self._idle) > keep and self._idle[0].released_at <= oldest:
             self._idle.pop(0).terminate()
 
     def close(self) -> None:
-        self.trim(0)
+        self.trim(0, keep=0)
         for session in list(self.busy):
             session.terminate()
 
