@@ -14,7 +14,8 @@ import anyio
 import asyncpg
 import pytest
 
-from enlist.delimited import LoadOptions, load_file
+from enlist.delimited.loader import load_file
+from enlist.delimited.options import LoadOptions
 from enlist.delimited.source import BLOCK, MAX_ROW, Source
 from enlist.errors import TaskError
 

@@ -13,12 +13,12 @@ from enlist.delimited.source import Rows, Source
 
 @dataclass
 class Batch:
-    """The row `rows.cells[kept[i]]` became `records[i]`. A clean block is one record, unparsed."""
+    """Row `kept[i]` of `rows` became `records[i]`. A clean block is one record, without `rows`."""
 
     records: list[str]
-    kept: Sequence[int]
-    rows: Rows
-    bad: list[BadRow]
+    rows: Rows | None = None
+    kept: Sequence[int] = ()
+    bad: Sequence[BadRow] = ()
 
 
 class Batches:
@@ -29,6 +29,7 @@ class Batches:
         self._delimiter = layout.copy_delimiter
         self.source = self._open()
         self._ahead: Source | None = None
+        self._latest_clean = "", 0
 
     def close(self) -> None:
         self.source.close()
@@ -40,14 +41,14 @@ class Batches:
             return None
         if not self._is_clean(text):
             return self._convert(text)
-        rows = Rows([], [0], [text], self.source.line)
+        self._latest_clean = text, self.source.line
         self.source.line += text.count("\n")
-        return Batch([text.replace("\r", "")[:-1]], [], rows, [])
+        return Batch([text.replace("\r", "")[:-1]])
 
-    def parse(self, latest: Batch) -> Batch:
+    def parse_again(self) -> Batch:
         """Take the clean block that was just read apart after all."""
-        self.source.line = latest.rows.first_line
-        return self._convert(latest.rows.lines[0])
+        text, self.source.line = self._latest_clean
+        return self._convert(text)
 
     def _open(self) -> Source:
         source = self._open_source()
@@ -90,27 +91,27 @@ class Batches:
         if bad:
             records = [record for row, record in zip(kept, records, strict=True) if row not in bad]
             kept = [row for row in kept if row not in bad]
-        return Batch(records, kept, rows, [bad[row] for row in sorted(bad)])
+        return Batch(records, rows, kept, [bad[row] for row in sorted(bad)])
 
     def _sift(self, rows: Rows) -> tuple[Sequence[int], list[Cells], dict[int, BadRow]]:
         """Drop empty rows, set misshapen ones aside, and give the others' cells by column."""
-        layout = self._layout
-        if set(map(len, rows.cells)) == {layout.width} and "\0" not in "".join(rows.lines):
-            cells: list[Cells] = list(zip(*rows.cells, strict=True))
+        layout, width, count = self._layout, self._layout.width, len(rows.starts) - 1
+        is_regular = rows.starts == list(range(0, count * width + 1, width))
+        if is_regular and "\0" not in "".join(rows.lines):
+            cells: list[Cells] = [rows.cells[at::width] for at in range(width)]
             # If one column has no gaps, no row is empty.
             if any(all(map(str.strip, column)) for column in cells) and not any(
                 any(cells[at]) for at in layout.unnamed
             ):
-                return range(len(rows.cells)), cells, {}
+                return range(count), cells, {}
         kept, bad = [], {}
-        for index, row in enumerate(rows.cells):
+        for index, row in enumerate(map(rows.cells_of, range(count))):
             if not (text := "".join(row).strip(" \t")):
                 continue
-            if len(row) != layout.width:
-                reason = f"the row has {len(row)} cell{'s' * (len(row) > 1)}, not {layout.width}"
+            if len(row) != width:
+                reason = f"the row has {len(row)} cell{'s' * (len(row) > 1)}, not {width}"
                 cure = ": put quotes around a cell that holds the separator"
-                bad[index] = bad_row(rows, index, reason + cure * (len(row) > layout.width))
-                row.clear()  # It may have a million cells.
+                bad[index] = bad_row(rows, index, reason + cure * (len(row) > width))
             elif layout.unnamed and (stray := [at for at in layout.unnamed if row[at].strip()]):
                 reason = f'cell {stray[0] + 1} has no header: name it, or set columns: {{"": null}}'
                 bad[index] = bad_row(rows, index, reason)
@@ -119,7 +120,7 @@ class Batches:
                 bad[index] = bad_row(rows, index, reason, layout.columns[nul[0]].name, row[nul[0]])
             else:
                 kept.append(index)
-        return kept, list(zip(*(rows.cells[row] for row in kept), strict=True)), bad
+        return kept, list(zip(*map(rows.cells_of, kept), strict=True)), bad
 
     def _look_ahead(self, needed: Typed) -> None:
         """Go on with a second pass, which serves all columns, until this one is decided."""

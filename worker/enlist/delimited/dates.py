@@ -2,11 +2,11 @@
 
 import re
 from datetime import date
-from functools import lru_cache
-from itertools import repeat
+from functools import lru_cache, partial
 
 from enlist.delimited.columns import Bad, Typed, all_match
 
+ORDERS = ("dmy", "mdy")
 MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
@@ -50,17 +50,20 @@ def _iso(day: str, order: str) -> str | None:
     return found.isoformat() if len(year) == 4 else None
 
 
-@lru_cache(maxsize=2**15)
-def _led_iso(day: str, order: str | None) -> str:
+def _led_iso(order: str | None, day: str) -> str:
     """A day as `Moment.rewrite` joins it; "?" if it is wrong, or needs an order not yet known."""
-    found = {_iso(day, each) for each in ([order] if order else Moment.choices)}
+    found = {_iso(day, each) for each in ([order] if order else ORDERS)}
     return "\0" + ("?" if len(found) > 1 else found.pop() or "?")
+
+
+# A cache for each order, since looking up one argument takes half the time of two.
+LED_ISO = {order: lru_cache(2**15)(partial(_led_iso, order)) for order in (None, *ORDERS)}
 
 
 class Moment(Typed):
     """`kind` is date, time, timetz, timestamp or timestamptz; `places` those of its seconds."""
 
-    key, choices = "date_order", ("dmy", "mdy")
+    key, choices = "date_order", ORDERS
     silent = re.compile(r"|(?:\d{4}|(?:(?:0?[1-9]|1[0-2])[-./]){2}).*")
 
     def __init__(self, name: str, order: str | None, kind: str, places: int) -> None:
@@ -79,7 +82,7 @@ class Moment(Typed):
 
     def rewrite(self, text: str) -> str | None:
         parts = DAYS.split(text)
-        parts[1::2] = map(_led_iso, parts[1::2], repeat(self.reading))
+        parts[1::2] = map(LED_ISO[self.reading], parts[1::2])
         text = "".join(parts)
         if not self._timed:
             text = (text + "\0").replace(" 00:00:00\0", "\0")[:-1]
@@ -92,7 +95,7 @@ class Moment(Typed):
         if cell in ("INFINITY", "-INFINITY"):
             return cell
         match = DAY_AND_TIME.fullmatch(cell)
-        if not match or (day := _led_iso(match[1], reading)[1:]) == "?":
+        if not match or (day := LED_ISO[reading](match[1])[1:]) == "?":
             return None
         time = self._parse_time(match[2]) if match[2] else ""
         return f"{day} {time}".rstrip() if isinstance(time, str) else time

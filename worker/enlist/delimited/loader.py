@@ -23,7 +23,7 @@ from enlist.delimited.faults import BadRow, FileFault, printable
 from enlist.delimited.layout import Layout, find_layout
 from enlist.delimited.options import LoadOptions
 from enlist.delimited.rejects import Rejects
-from enlist.delimited.source import Source
+from enlist.delimited.source import Rows, Source
 from enlist.delimited.table import Table, find_table
 from enlist.errors import TaskError
 
@@ -84,26 +84,25 @@ class _Load:
         self.rejects.clear()
         count = 0
         with closing(await in_thread(open_batches)) as batches:
-            while found := await self._next(batches):
-                count += await self._halve(batches, found[0], range(len(found[0].records)))
+            while batch := await in_thread(batches.next_batch):
+                self.advance(batches.source.position())
+                await in_thread(self.rejects.add, batch.bad)
+                count += await self._halve(batches, batch, range(len(batch.records)))
         return count
 
-    async def _next(self, batches: Batches, most: int = 1) -> list[Batch]:
-        def read() -> list[Batch]:
-            found = []
-            for batch in islice(iter(batches.next_batch, None), most):
-                self.rejects.add(batch.bad)
-                found.append(batch)
-                if not batch.kept:  # a clean block: the server is the slower side, and waits
-                    break
-            return found
-
-        self.advance(batches.source.position())
-        return await in_thread(read)
-
     async def _stream(self, batches: Batches) -> AsyncIterator[bytes]:
-        while found := await self._next(batches, BLOCKS_AT_ONCE):
-            yield b"".join(_encode(batch.records) for batch in found)
+        def read() -> list[bytes]:
+            blocks = []
+            for batch in islice(iter(batches.next_batch, None), BLOCKS_AT_ONCE):
+                self.rejects.add(batch.bad)
+                blocks.append(_encode(batch.records))
+                if not batch.rows:  # a clean block: the server is the slower side, and waits
+                    break
+            return blocks
+
+        while blocks := await in_thread(read):
+            self.advance(batches.source.position())
+            yield b"".join(blocks)
 
     async def _halve(self, batches: Batches, batch: Batch, part: range) -> int:
         async def block() -> AsyncIterator[bytes]:
@@ -117,11 +116,11 @@ class _Load:
             if getattr(error, "constraint_name", None) in self.table.self_references:
                 why = "Rows that refer to each other cannot be tried one by one."
                 raise FileFault(f"{self.refusal} {why}") from error
-            if batch.kept and len(part) == 1:
-                self.rejects.add([self._refused(batch, part.start, error)])
+            if batch.rows and len(part) == 1:
+                self.rejects.add([self._refused(batch.rows, batch.kept[part.start], error)])
                 return 0
-        if not batch.kept:
-            batch = await in_thread(batches.parse, batch)
+        if not batch.rows:
+            batch = await in_thread(batches.parse_again)
             self.rejects.add(batch.bad)
             part = range(len(batch.records))
         halves = part[: len(part) // 2], part[len(part) // 2 :]
@@ -141,15 +140,14 @@ class _Load:
                 encoding="utf8",
             )
 
-    def _refused(self, batch: Batch, index: int, error: asyncpg.PostgresError) -> BadRow:
-        row = batch.kept[index]
+    def _refused(self, rows: Rows, row: int, error: asyncpg.PostgresError) -> BadRow:
         cell = re.search(r"^COPY .*?, line \d+, column (.+?): ", _context(error), re.MULTILINE)
         name = (cell and cell[1]) or getattr(error, "column_name", None)
         name = name or self.table.constrained.get(getattr(error, "constraint_name", ""))
         for at, column in self.layout.columns.items():
             if column.name == name:
-                return bad_row(batch.rows, row, _reason(error), name, batch.rows.cells[row][at])
-        return bad_row(batch.rows, row, _reason(error))
+                return bad_row(rows, row, _reason(error), name, rows.cells_of(row)[at])
+        return bad_row(rows, row, _reason(error))
 
 
 def _encode(records: list[str]) -> bytes:

@@ -4,10 +4,10 @@ import csv
 import gzip
 import io
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import accumulate, chain
 from pathlib import Path
 
 from anyio.from_thread import check_cancelled
@@ -24,12 +24,19 @@ WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how .xlsx or .ods, and .xls,
 
 @dataclass
 class Rows:
-    """Parsed rows. Row i spans lines[bounds[i]:bounds[i + 1]], and lines[0] is `first_line`."""
+    """Row i has cells[starts[i]:starts[i + 1]], and spans lines[bounds[i]:bounds[i + 1]].
 
-    cells: list[list[str]]
-    bounds: list[int]
+    The cells are in one list, since a list for each row would keep the garbage collector busy.
+    """
+
+    cells: list[str]
+    starts: list[int]
     lines: list[str]
+    bounds: Sequence[int]
     first_line: int
+
+    def cells_of(self, row: int) -> list[str]:
+        return self.cells[self.starts[row] : self.starts[row + 1]]
 
     def line(self, row: int) -> int:
         return self.first_line + self.bounds[row]
@@ -70,8 +77,19 @@ class Source:
     def parse(self, text: str, delimiter: str, padded: bool) -> Rows:
         """The rows that start in `text`, reading on if it ends inside quotes."""
         lines = split_lines(text)
-        rows = Rows([], [0], lines, self.line)
-        cells, bounds, count = rows.cells, rows.bounds, len(lines)
+        if padded or '"' in text:
+            rows = self._parse_quoted(lines, delimiter, padded)
+        else:  # much quicker than the csv module
+            cells = delimiter.join([line.rstrip("\r\n") for line in lines]).split(delimiter)
+            starts = [0, *accumulate([line.count(delimiter) + 1 for line in lines])]
+            rows = Rows(cells, starts, lines, range(len(starts)), self.line)
+        self.line = rows.line(-1)
+        return rows
+
+    def _parse_quoted(self, lines: list[str], delimiter: str, padded: bool) -> Rows:
+        cells: list[str] = []
+        starts, bounds, count = [0], [0], len(lines)
+        rows = Rows(cells, starts, lines, bounds, self.line)
 
         def rest_of_row() -> Iterator[str]:
             self.line = rows.line(-1)
@@ -87,18 +105,15 @@ class Source:
             chain(lines, rest_of_row()), delimiter=delimiter, skipinitialspace=padded, strict=True
         )
         try:
-            if '"' not in text:
-                cells += islice(reader, count)
-                bounds += range(1, count + 1)
             while bounds[-1] < count:
-                cells.append(next(reader))
+                cells += next(reader)
+                starts.append(len(cells))
                 bounds.append(reader.line_num)
         except csv.Error as error:
             raise FileFault(
                 f"line {rows.line(-1)}: a quoted cell is not closed, or has text after its closing "
                 'quote. Inside quotes, write a quote as "".'
             ) from error
-        self.line = rows.line(-1)
         return rows
 
     @contextmanager

@@ -4,11 +4,10 @@ import importlib
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import SplitResult, quote, unquote
 
-from enlist import delimited
+from enlist.delimited import copying
 from enlist.errors import TaskError, install_extra
 
 CHUNK = 2**20
@@ -17,7 +16,7 @@ CONNECT_SECONDS = 30
 SILENT_SECONDS = 120
 SCHEMES = ("http", "https", "ftp", "sftp", "s3")
 
-in_thread = partial(delimited.in_thread, abandon=True)
+in_thread = partial(copying.in_thread, abandon=True)
 
 
 class Sink(Protocol):
@@ -34,8 +33,7 @@ async def fetch(url: SplitResult, headers: Mapping[str, str], sink: Sink) -> Non
 
 
 async def _http(url: SplitResult, headers: Mapping[str, str], sink: Sink) -> None:
-    """With aiohttp itself: fsspec's wrapper of it would write to the disk on the event loop."""
-    await in_thread(importlib.import_module, "aiohttp")
+    await in_thread(importlib.import_module, "aiohttp")  # too slow for the event loop
     import aiohttp
     from yarl import URL
 
@@ -78,22 +76,17 @@ def _library(name: str, extra: str) -> Any:
         raise TaskError(f"{name} is missing. {install_extra(extra)}") from None
 
 
-def _open(url: SplitResult, **options: Any) -> Any:
-    return importlib.import_module("fsspec").filesystem(url.scheme, **options)
-
-
-def _login(url: SplitResult, port: int) -> dict[str, Any]:
-    user, password = (part and unquote(part) for part in (url.username, url.password))
-    return {"host": url.hostname, "port": url.port or port, "username": user, "password": password}
+def _login(url: SplitResult) -> tuple[str, str]:
+    return unquote(url.username or ""), unquote(url.password or "")
 
 
 def _ftp(url: SplitResult, sink: Sink) -> None:
     import ftplib
 
-    # fsspec's own reading needs the right to list the folder.
     path = unquote(url.path[1:])
-    files = _open(url, **_login(url, 21), timeout=SILENT_SECONDS)  # hangs up once it is dropped
-    with closing(files.ftp) as ftp:
+    with closing(ftplib.FTP(timeout=SILENT_SECONDS)) as ftp:
+        ftp.connect(url.hostname or "", url.port or 21)
+        ftp.login(*_login(url))
         ftp.voidcmd("TYPE I")
         with suppress(ftplib.error_perm):  # not every server knows SIZE
             sink.total = ftp.size(path)
@@ -101,25 +94,21 @@ def _ftp(url: SplitResult, sink: Sink) -> None:
 
 
 def _sftp(url: SplitResult, sink: Sink) -> None:
-    paramiko = _library("paramiko", "sftp")
-
-    # fsspec reads no known_hosts, and by default gives the password to whoever answers.
-    def check_host(client: Any, host: str, key: Any) -> None:
-        known = Path("~/.ssh/known_hosts").expanduser()
-        if not (known.exists() and paramiko.HostKeys(str(known)).check(host, key)):
-            client.close()
+    class Refuse:
+        def missing_host_key(self, client: Any, host: str, key: Any) -> None:
             raise TaskError(
-                f"{known} lacks the server's {key.get_name()} key, {key.fingerprint}. "
+                f"~/.ssh/known_hosts lacks the server's {key.get_name()} key, {key.fingerprint}. "
                 "If that is the right one, add it with ssh-keyscan"
             )
 
-    policy = paramiko.MissingHostKeyPolicy()
-    policy.missing_host_key = check_host
-    options = {"host_key_policy": policy, "timeout": CONNECT_SECONDS, "skip_instance_cache": True}
-    files = _open(url, **_login(url, 22), **options)
-    with closing(files.client):
-        files.ftp.get_channel().settimeout(SILENT_SECONDS)
-        with files.ftp.open(unquote(url.path)) as remote:
+    user, password = (part or None for part in _login(url))
+    with _library("paramiko", "sftp").SSHClient() as client:
+        client.load_system_host_keys()
+        client.set_missing_host_key_policy(Refuse())
+        client.connect(url.hostname, url.port or 22, user, password, timeout=CONNECT_SECONDS)
+        sftp = client.open_sftp()
+        sftp.get_channel().settimeout(SILENT_SECONDS)
+        with sftp.open(unquote(url.path)) as remote:
             sink.total = size = remote.stat().st_size
             # A window at a time: paramiko's own prefetch would hold any amount in memory.
             for start in range(0, size, 8 * CHUNK):
@@ -127,9 +116,8 @@ def _sftp(url: SplitResult, sink: Sink) -> None:
 
 
 def _s3(url: SplitResult, sink: Sink) -> None:
-    _library("s3fs", "s3")
-    login = _login(url, 0)
-    files = _open(url, key=login["username"], secret=login["password"], use_listings_cache=False)
+    key, secret = (part or None for part in _login(url))
+    files = _library("s3fs", "s3").S3FileSystem(key=key, secret=secret, use_listings_cache=False)
     try:
         remote = files.open(f"{url.hostname}{unquote(url.path)}", cache_type="none")
     except FileNotFoundError:

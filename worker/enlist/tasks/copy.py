@@ -10,7 +10,9 @@ from asyncpg.types import Attribute, Type
 from pydantic import Field, field_validator
 
 from enlist import sql
-from enlist.delimited import Table, TableName, copy_in, find_table
+from enlist.delimited.copying import copy_in
+from enlist.delimited.options import TableName
+from enlist.delimited.table import Table, find_table
 from enlist.errors import TaskError, suggest
 from enlist.model.fields import Sql, Variable
 from enlist.model.task import Task, sql_reads, task_kind

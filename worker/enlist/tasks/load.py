@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from functools import partial
 
-from enlist.delimited import LoadOptions, TableName, load_file
 from enlist.delimited.faults import FileFault
+from enlist.delimited.loader import load_file
+from enlist.delimited.options import LoadOptions, TableName
 from enlist.errors import TaskError
 from enlist.model.fields import Variable
 from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
