@@ -4,8 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,8 @@ HOME = "home"
 FILE = Path("enlist.toml")
 # `enlist dev` keeps {"pid": ..., "settings": {as in enlist.toml}} here while it runs.
 DEV_FILE = Path(".enlist/dev.json")
+
+_Found = dict[str, tuple[Any, str]]  # by its key, a value and where it was written
 
 _TLS_FILES = ("cafile", "certfile", "keyfile", "sslrootcert", "sslcert", "sslkey")
 _secrets: set[str] = set()
@@ -152,20 +153,22 @@ def _missing(server: str, key: str) -> str:
     )
 
 
-def _from_table(table: dict[str, Any], place: Callable[[str], str]) -> Iterator[tuple[str, ...]]:
+def _from_table(table: dict[str, Any], place: Callable[[str], str]) -> _Found:
+    found: _Found = {}
     for key, value in table.items():
         if key == "connections" and isinstance(value, dict):
-            yield from ((f"connections.{name}", url, place(name)) for name, url in value.items())
+            found |= {f"connections.{name}": (url, place(name)) for name, url in value.items()}
         else:
-            yield key, value, place(key)
+            found[key] = value, place(key)
+    return found
 
 
-def _from_file() -> Iterator[tuple[str, ...]]:
+def _from_file() -> _Found:
     try:
         text = FILE.read_text(encoding="utf-8-sig")
         table = tomllib.loads(text)
     except FileNotFoundError:
-        return
+        return {}
     except UnicodeError:
         raise InputError(f"{FILE} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
@@ -175,41 +178,46 @@ def _from_file() -> Iterator[tuple[str, ...]]:
         found = re.search(rf"^[ \t\[\"']*{re.escape(key)}\b", text, re.MULTILINE)
         return f"{FILE}:{text.count(chr(10), 0, found.start()) + 1 if found else 1}: {key}"
 
-    yield from _from_table(table, place)
+    return _from_table(table, place)
 
 
-def _from_dev() -> Iterator[tuple[str, ...]]:
-    with suppress(OSError, ValueError):  # no file, or one left by a process that has gone
+def _from_dev() -> _Found:
+    try:
         state = json.loads(DEV_FILE.read_bytes())
         os.kill(state["pid"], 0)
-        yield from _from_table(state["settings"], lambda key: f"{DEV_FILE}: {key}")
+    except (OSError, ValueError):  # no file, or one left by a process that has gone
+        return {}
+    return _from_table(state["settings"], lambda key: f"{DEV_FILE}: {key}")
 
 
-def _from_environment() -> Iterator[tuple[str, ...]]:
+def _from_environment() -> _Found:
+    found: _Found = {}
     for name, value in os.environ.items():
         key = name.removeprefix("ENLIST_").lower().replace("connection_", "connections.", 1)
         if name.startswith("ENLIST_") and value and (key in _READERS or "." in key):
-            yield key, value, name
+            found[key] = value, name
+    return found
+
+
+def _connection(name: str, url: object) -> str:
+    if name in _READERS:
+        raise ValueError("is taken for a connection. Move it above [connections]")
+    if name == HOME or not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name):
+        raise ValueError(f'needs a name of small letters, digits and _, other than "{HOME}"')
+    return _database_url(url)
 
 
 def load_settings(*, find_dev: bool = True, **given: Any) -> Settings:
     """`given` holds flags or arguments by their keys in `enlist.toml`; None means not given."""
     flags = _from_table({k: v for k, v in given.items() if v is not None}, lambda key: key)
-    values: dict[str, Any] = {"connections": {}}
-    sources = [*_from_file(), *(_from_dev() if find_dev else ()), *_from_environment(), *flags]
-    for key, (value, place) in {key: (value, place) for key, value, place in sources}.items():
-        name = key.removeprefix("connections.")
+    found = _from_file() | (_from_dev() if find_dev else {}) | _from_environment() | flags
+    values, connections = {}, {}
+    for key, (value, place) in found.items():
         try:
-            if name != key:
-                if name in _READERS:
-                    raise ValueError("is taken for a connection. Move it above [connections]")
-                if name == HOME or not re.fullmatch(r"[a-z][a-z0-9_]{0,62}", name):
-                    raise ValueError(
-                        f'needs a name of small letters, digits and _, other than "{HOME}"'
-                    )
-                values["connections"][name] = _database_url(value)
-            elif key in _READERS:
+            if key in _READERS:
                 values[key] = _READERS[key](value)
+            elif (name := key.removeprefix("connections.")) != key:
+                connections[name] = _connection(name, value)
             elif key == "connections":
                 raise ValueError('must be a table: a line [connections], then name = "URL"')
             else:
@@ -218,4 +226,4 @@ def load_settings(*, find_dev: bool = True, **given: Any) -> Settings:
                 raise InputError(f"{place} is not a setting. {suggest(key, known, otherwise)}")
         except ValueError as error:
             raise InputError(f"{place} {error}.") from None
-    return Settings(**values)
+    return Settings(connections=connections, **values)

@@ -88,18 +88,16 @@ class Statement:
 
 def parse(text: str) -> list[Statement]:
     """Split a script as the server would, leaving out empty statements."""
-    statements: list[Statement] = []
-    pending: list[Token] = []
+    groups: list[list[Token]] = [[]]
     depth = blocks = 0
     for token in tokens(text):
         if token.kind == "comment":
             continue
-        word = token.text.lower() if token.kind == "word" else ""
-        after = pending[-1].text.lower() if pending else ""
         if token.text == ";" and not (depth or blocks):
-            statements += [_statement(text, pending)] if pending else []
-            pending = []
+            groups.append([])
             continue
+        pending, word = groups[-1], token.text.lower()
+        after = pending[-1].text.lower() if pending else ""
         depth = max(0, depth + (token.text == "(") - (token.text == ")"))
         # The semicolons in a function's BEGIN ATOMIC body do not end its CREATE. The body's own
         # END is the one that stands where a statement would.
@@ -108,7 +106,7 @@ def parse(text: str) -> list[Statement]:
         elif blocks and word == "end" and after in (";", "atomic"):
             blocks -= 1
         pending.append(token)
-    return [*statements, _statement(text, pending)] if pending else statements
+    return [_statement(text, group) for group in groups if group]
 
 
 def _creates_routine(pending: list[Token]) -> bool:
@@ -142,11 +140,10 @@ def _statement(text: str, found: list[Token]) -> Statement:
 @lru_cache(maxsize=4096)
 def expression(text: str, test: bool = False) -> Statement:
     """The query that evaluates an expression; as a `test`, NULL is false."""
-    # The line break ends a trailing comment.
-    statements = parse(f"SELECT ({text}\n){' IS TRUE' if test else ''}")
-    if len(statements) > 1 or any(token.text == ";" for token in tokens(text)):
+    if any(token.text == ";" for token in tokens(text)):
         raise ValueError("must be one SQL expression, without a semicolon")
-    return statements[0]
+    # The line break ends a trailing comment.
+    return parse(f"SELECT ({text}\n){' IS TRUE' if test else ''}")[0]
 
 
 def main_clause(query: str) -> int:

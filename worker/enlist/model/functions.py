@@ -79,14 +79,9 @@ def arguments(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
         found = list(inspect.signature(function).parameters.values())
         scope = getattr(inspect.unwrap(function), "__globals__", {})
-        hints = typing.get_type_hints(
-            types.SimpleNamespace(
-                __annotations__={
-                    p.name: p.annotation for p in found[1:] if p.annotation is not p.empty
-                }
-            ),
-            scope,
-        )
+        # Not those of `ctx` or the result, which may name types imported only for a checker.
+        written = {p.name: p.annotation for p in found[1:] if p.annotation is not p.empty}
+        hints = typing.get_type_hints(types.SimpleNamespace(__annotations__=written), scope)
     except Exception as error:
         raise ValueError(f"has a signature that cannot be read: {error}") from None
     if not found:

@@ -7,6 +7,8 @@ from enlist.model.plan import Node, Role
 from enlist.settings import HOME
 from enlist.values import duration
 
+_FLAGS = ("parallel", "disabled", "continue_on_error", "fail_package")
+
 
 def outline(node: Node) -> dict[str, Any]:
     """`notes` says in words where the task stands; `path` matches a run's outcomes."""
@@ -47,6 +49,3 @@ def _notes(node: Node) -> list[str]:
         *(getattr(task, key, False) and key for key in _FLAGS),
     ]
     return [note for note in notes if note and isinstance(note, str)]
-
-
-_FLAGS = ("parallel", "disabled", "continue_on_error", "fail_package")

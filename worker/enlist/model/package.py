@@ -1,5 +1,6 @@
 """A package: its keys, and how a job's parameters become its variables."""
 
+import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
@@ -28,7 +29,7 @@ from enlist.model.fields import (
     Variables,
     as_list,
 )
-from enlist.model.task import Mistake, Source, Task
+from enlist.model.task import Mistake, Task, Written
 from enlist.values import TYPES, Typed, brief, convert
 
 DEFAULT_TIMEOUT = 3600.0
@@ -44,8 +45,11 @@ def _type_name(name: str) -> str:
     return name
 
 
+TypeName = Annotated[str, AfterValidator(_type_name), WithJsonSchema({"enum": TYPES})]
+
+
 class Declaration(Model):
-    type: Annotated[str, AfterValidator(_type_name), WithJsonSchema({"enum": TYPES})]
+    type: TypeName
     default: Any = None
     """A parameter with a default may be left out; with `default: null` it may also be null."""
     description: Text | None = None
@@ -80,18 +84,14 @@ def _declaration(value: Any) -> Any:
 
 
 Declared = Annotated[
-    Declaration,
-    BeforeValidator(
-        _declaration,
-        json_schema_input_type=Declaration | Annotated[str, WithJsonSchema({"enum": TYPES})],
-    ),
+    Declaration, BeforeValidator(_declaration, json_schema_input_type=Declaration | TypeName)
 ]
 
 
 def _attempts(value: Any) -> int | None:
     if value == "unlimited":
         return None
-    if not str(value).isascii() or not str(value).isdigit() or not 0 < int(str(value)[:11]) < 2**31:
+    if not (re.fullmatch(r"[0-9]{1,10}", str(value)) and 0 < int(value) < 2**31):
         raise ValueError('must be a whole number from 1, or "unlimited"')
     return int(value)
 
@@ -152,7 +152,7 @@ class Consume(Model):
     with_: dict[str, Any] = Field(default={}, alias="with")
 
 
-class Package(Model):
+class Package(Written):
     """An Enlist package. Its file's stem is its name."""
 
     description: Text | None = None
@@ -179,11 +179,6 @@ class Package(Model):
     # Set by the loader. A Python package's result is its function's, not a mapping of `returns`.
     name: Annotated[str, Field(exclude=True)] = ""
     returns_bare: Annotated[bool, Field(exclude=True)] = False
-    _source: Source = PrivateAttr(default=Source())
-
-    @property
-    def source(self) -> Source:
-        return self._source
 
     @property
     def is_exclusive(self) -> bool:

@@ -70,7 +70,6 @@ class Node:
     children: "list[Node]" = field(default_factory=list)
     handlers: "list[Node]" = field(default_factory=list)
     is_leaf: bool = True
-    is_watched: bool = False  # a failure or completion edge leads on from it
     is_chained: bool = False  # it and its siblings simply follow one another
     has_checkpoint: bool = False
     begins_late: bool = False  # work below it runs outside its transaction
@@ -165,13 +164,11 @@ class _Planner:
                 node.edges = [Edge(above.task.name, "follows")]
         edges = (edge for node in nodes for edge in node.edges)
         watched = {edge.source for edge in edges if edge.constraint in ("failure", "completion")}
-        is_chain = not any(task.after is not None for task in tasks) and not (
-            parallel and tasks[1:]
-        )
+        is_chain = all(task.after is None for task in tasks) and (len(tasks) < 2 or not parallel)
         for node in nodes:
-            node.is_chained, node.is_watched = is_chain, node.task.name in watched
+            node.is_chained = is_chain
             is_kept = node.task.continue_on_error and (node.keeps or node.has_checkpoint)
-            node.keeps_failure = (node.is_watched or is_kept) and not node.is_handler
+            node.keeps_failure = (node.task.name in watched or is_kept) and not node.is_handler
             node.remembers |= node.keeps_failure
         return nodes
 

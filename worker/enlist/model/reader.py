@@ -239,8 +239,6 @@ def _line(written: Any, steps: Iterable[str | int]) -> int:
     line: int = written.line
     for step in steps:
         if step in getattr(written, "lines", ()):
-            line, written = (
-                written.lines[step],
-                written.get(step) if isinstance(step, str) else None,
-            )
+            line = written.lines[step]
+            written = written.get(step) if isinstance(step, str) else None
     return line

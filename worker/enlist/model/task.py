@@ -41,6 +41,14 @@ class Source(NamedTuple):
         return f"{self.file}:{(self.lines or {}).get(key, self.line)}"
 
 
+class Written(Model):
+    _source: Source = PrivateAttr(default=Source())
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+
 class Mistake(NamedTuple):
     """`message` continues a sentence about the task or the package."""
 
@@ -65,7 +73,7 @@ def _task_name(name: str) -> str:
     return name
 
 
-class Task(Model):
+class Task(Written):
     """A kind of task subclasses this: its fields are its keys, and `run` is its behaviour."""
 
     kind: ClassVar[str] = ""
@@ -91,12 +99,6 @@ class Task(Model):
     checkpoint: bool | None = None
     fail_package: bool = False
     continue_on_error: bool = False
-
-    _source: Source = PrivateAttr(default=Source())
-
-    @property
-    def source(self) -> Source:
-        return self._source
 
     @property
     def callee(self) -> str | None:

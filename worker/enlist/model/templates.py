@@ -7,7 +7,7 @@ from typing import Any
 
 from enlist.errors import TaskError
 from enlist.settings import keep_secret
-from enlist.values import Plain, Type, Typed, as_text, infer, literal
+from enlist.values import Type, Typed, as_text
 
 Lookup = Callable[[str], Typed]
 
@@ -17,23 +17,24 @@ INSIDE = re.compile(rf"\$\$|\$\{{({_REFERENCE})\}}")
 _SECRET_NAME = re.compile(r"PASS|SECRET|TOKEN|KEY|AUTH|CREDENTIAL", re.IGNORECASE)
 
 
-def references(template: Any) -> Iterator[str]:
-    """The variables that a template reads, with their fields."""
+def _texts(template: Any) -> Iterator[str]:
     if isinstance(template, str):
-        whole = WHOLE.fullmatch(template)
-        names = [whole[1]] if whole else INSIDE.findall(template)
-        yield from (name for name in names if name and not name.startswith("env."))
+        yield template
     elif isinstance(template, dict | list):
         for item in template.values() if isinstance(template, dict) else template:
-            yield from references(item)
+            yield from _texts(item)
+
+
+def references(template: Any) -> Iterator[str]:
+    """The variables that a template reads, with their fields."""
+    for text in _texts(template):
+        whole = WHOLE.fullmatch(text)
+        names = [whole[1]] if whole else INSIDE.findall(text)
+        yield from (name for name in names if name and not name.startswith("env."))
 
 
 def is_constant(template: Any) -> bool:
-    if isinstance(template, dict | list):
-        return all(map(is_constant, template.values() if isinstance(template, dict) else template))
-    return not isinstance(template, str) or not (
-        WHOLE.fullmatch(template) or INSIDE.search(template)
-    )
+    return not any(WHOLE.fullmatch(text) or INSIDE.search(text) for text in _texts(template))
 
 
 def resolve(reference: str, lookup: Lookup) -> Typed:
@@ -72,11 +73,6 @@ def render_given(template: Any, lookup: Lookup) -> tuple[Type, Any]:
     return "", render(template, lookup)
 
 
-def render_typed(template: Any, lookup: Lookup) -> Typed:
-    kind, value = render_given(template, lookup)
-    return Typed(kind, value) if kind else infer(literal(value))
-
-
 def render(template: Any, lookup: Lookup) -> Any:
     """Unquoted constants stay `Plain`, for `convert` or `literal` to read."""
     if isinstance(template, dict):
@@ -87,5 +83,4 @@ def render(template: Any, lookup: Lookup) -> Any:
         return template
     if whole := WHOLE.fullmatch(template):
         return resolve(whole[1], lookup).value
-    text = render_text(template, lookup)
-    return str(text) if isinstance(text, Plain) else text
+    return render_text(template, lookup)

@@ -10,7 +10,7 @@ from enlist.model import templates
 from enlist.model.fields import Variable
 from enlist.model.task import Container, Finder, Mistake, task_kind, template_reads
 from enlist.tasks._step import Step
-from enlist.values import Typed, brief, part
+from enlist.values import Typed, brief, infer, literal, part
 
 
 class ListLoop(Container):
@@ -44,7 +44,8 @@ class Foreach(ListLoop):
         return template_reads(foreach=self.foreach)
 
     async def items(self, step: Step) -> Typed:
-        items = templates.render_typed(self.foreach, step.lookup)
+        kind, value = templates.render_given(self.foreach, step.lookup)
+        items = Typed(kind, value) if kind else infer(literal(value))
         if not isinstance(items.value, list | None):
             raise TaskError(f"{self.foreach} is {brief(items.value)}, not a list.")
         return items

@@ -33,12 +33,9 @@ class Call(Task):
             return
         yield from child.check_arguments("with", self.with_)
         if isinstance(self.into, list):
-            is_renamed = len(self.into) == len(child.returns) and not {*self.into} & {
-                *child.returns
-            }
-            self.into = dict(
-                zip(self.into, child.returns if is_renamed else self.into, strict=True)
-            )
+            mine, its = self.into, child.returns
+            is_by_order = len(mine) == len(its) and set(mine).isdisjoint(its)
+            self.into = dict(zip(mine, its if is_by_order else mine, strict=True))
         for name in self.into.values():
             if name not in child.returns:
                 cure = suggest(name, child.returns, f'Add it to the "returns" of "{child.name}".')
@@ -53,10 +50,9 @@ class Call(Task):
         return self.into
 
     async def run(self, step: Step) -> None:
+        callee = step.node.children[0].package
         try:
-            variables = step.node.children[0].package.bind(
-                templates.render(self.with_, step.lookup)
-            )
+            variables = callee.bind(templates.render(self.with_, step.lookup))
         except Reject as error:
             raise TaskError(f'Cannot call "{self.package}": {error}') from None
         child = await step.run_package(variables)
