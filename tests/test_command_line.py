@@ -12,6 +12,7 @@ import pytest
 from ruamel.yaml import YAML
 from yarl import URL
 
+from enlist.cli.main import COMMANDS
 from enlist.local.process import ENLIST, free_port
 from tests.project import REPOSITORY, Project
 
@@ -19,7 +20,8 @@ HELP = """
 import sys
 before = set(sys.modules)
 from enlist.cli.main import enlist
-enlist(["--help"], standalone_mode=False)
+for command in sys.argv[1:]:
+    enlist([*command.split(), "--help"], standalone_mode=False)
 print(*{name.partition(".")[0] for name in set(sys.modules) - before}, file=sys.stderr)
 """
 
@@ -33,12 +35,18 @@ async def bare(tmp_path):
     await project.close()
 
 
+def imported_by_help(*commands):
+    arguments = [sys.executable, "-c", HELP, *commands]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert done.stdout.count("Usage:") == len(commands)
+    return set(done.stderr.split())
+
+
 def test_help_imports_nothing_heavy():
-    done = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True, check=True)
-    assert "migrate" in done.stdout
-    imported = set(done.stderr.split())
+    imported = imported_by_help("")
     assert imported - sys.stdlib_module_names == {"enlist", "click"}
     assert "asyncio" not in imported
+    assert not imported_by_help(*COMMANDS) & {"pydantic", "aiohttp", "rich"}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from shlex import split
 
+import asyncpg
 import pytest
 from click import unstyle
 from pamqp.commands import Basic
@@ -16,7 +17,7 @@ from enlist.runtime import relay
 from enlist.store import letter_search
 from enlist.store.letter_search import Selection
 from enlist.store.sessions import Databases
-from tests.morgue import morgue  # noqa: F401
+from tests.morgue import PAY, morgue  # noqa: F401
 from tests.project import eventually
 
 # ruff: noqa: F811
@@ -127,6 +128,13 @@ async def test_an_edit_keeps_the_original_and_every_digit_and_can_be_edited_agai
     assert base64.b64decode(json.loads(original)["body_base64"]) == body.encode()
 
 
+async def test_an_edit_is_checked_without_the_connections_that_its_package_names(morgue):
+    await morgue.pay(1)
+    morgue.project.write("pay", PAY + "      - {name: far, connection: ledger, sql: SELECT 1}")
+    refused = await morgue.dead("replay", "pay-1", "--set", "amount=lots", expect=2)
+    assert "must be a number" in refused.err
+
+
 async def test_control_characters_cannot_steer_the_terminal(morgue):
     nasty = "\x1b]0;title\x07\x9b2J\r\u202e"
     job = {
@@ -147,16 +155,32 @@ async def test_control_characters_cannot_steer_the_terminal(morgue):
 async def test_discard_is_undone_by_restore_and_a_discarded_job_stays_dead(morgue):
     await morgue.pay(1, 2)
     await morgue.mend()
-    assert (await morgue.dead("discard", "--all", "--json")).json == {"discarded": 2}
+    assert (await morgue.dead("discard", "--all", "--json")).json["discarded"] == 2
     assert (await morgue.dead("export")).out == ""
     assert "discarded" in (await morgue.dead("replay", "pay-1", expect=2)).err
     await morgue.pay(1)
     assert await morgue.paid() == []
 
-    assert (await morgue.dead("restore", "pay-2", "--json")).json == {"restored": 1}
+    assert (await morgue.dead("restore", "pay-2", "--json")).json["restored"] == 1
     await morgue.dead("replay", "--all")
     await morgue.work()
     assert await morgue.paid() == [2]
+
+
+async def test_a_dry_discard_or_restore_counts_and_changes_nothing(morgue):
+    await morgue.pay(1, 2, 3)
+    await morgue.dead("discard", "pay-1")
+    for command, letters in [("discard", "2 dead letters"), ("restore", "1 dead letter")]:
+        said = (await morgue.dead(command, "--all", "--dry-run")).out
+        assert unstyle(said) == f"Would {command} {letters}.\n"
+    assert sorted(await morgue.states()) == ["discarded", "open", "open"]
+
+
+async def test_the_command_that_a_list_of_closed_letters_offers_shows_them(morgue):
+    await morgue.pay(1)
+    await morgue.dead("discard", "--all")
+    offered = (await morgue.dead("list", "--state", "discarded")).out.partition("enlist dead ")[2]
+    assert "pay-1" in (await morgue.dead(*split(unstyle(offered)))).out
 
 
 async def test_the_undo_that_a_discard_prints_leaves_earlier_discards_alone(morgue):
@@ -207,6 +231,18 @@ async def test_a_replay_can_be_dry_limited_and_slow(morgue, monkeypatch):
     assert len((await morgue.dead("export")).out.splitlines()) == 4
     await morgue.dead("replay", "--all")
     assert len(await morgue.column("SELECT DISTINCT due_at FROM enlist.outbox")) == 8
+
+
+async def test_a_replay_that_is_rolled_back_reports_no_new_ids_and_no_repeats(morgue):
+    await morgue.project.submit("staged", {"n": 1}, "s")
+    await morgue.work()
+    await morgue.db.execute("ALTER TABLE enlist.outbox ADD CHECK (false)")
+    async with Databases(morgue.project.settings) as databases:
+        reports = replay(databases.home, Selection(), Options(new_id=True, from_start=True))
+        report = await anext(reports)
+        with pytest.raises(asyncpg.CheckViolationError):
+            await anext(reports)
+    assert (report.replayed, report.new_ids, report.repeats) == (0, [], {})
 
 
 async def test_an_id_conflict_replays_only_under_a_new_id(morgue):

@@ -1,34 +1,26 @@
 """`enlist console`."""
 
 import signal
-from typing import TYPE_CHECKING
 
+import anyio
 import click
 
-from enlist.cli.common import run_async, say, with_settings
-
-if TYPE_CHECKING:
-    from enlist.settings import Settings
+from enlist.cli.options import console_option, with_settings
+from enlist.cli.output import say
+from enlist.settings import Settings
 
 
 @click.command()
-@click.option("--http", metavar="HOST:PORT", default="127.0.0.1:8420", show_default=True)
+@console_option
 @with_settings
-def console(settings: "Settings", http: str) -> None:
+async def console(settings: Settings, http: str) -> None:
     """Serve the web console.
 
     Any address but loopback needs a token in ENLIST_CONSOLE_TOKEN, which visitors must then give.
     """
-    import asyncio
-
     from enlist.console.app import serving
 
-    async def main() -> None:
-        stopping = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with serving(settings, http) as url:
             say(f"The console is ready at {url}")
-            await stopping.wait()
-
-    run_async(main())
+            await anext(signals)

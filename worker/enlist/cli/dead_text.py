@@ -1,24 +1,20 @@
 """How dead letters read in a terminal."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import datetime
 from textwrap import indent
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from enlist.cli.common import say
-from enlist.cli.tables import cell, counted, print_table
-
-if TYPE_CHECKING:
-    from enlist.client.replay import Report
+from enlist.cli.output import cell, print_table, say
+from enlist.cli.tree import draw
+from enlist.client.replay import Report
+from enlist.client.wording import counted, readable_json
 
 BODY_BYTES = 10_000
 
 
-def print_groups(groups: list[dict[str, Any]]) -> None:
+def print_groups(groups: list[dict[str, Any]], state: str | None) -> None:
     if not groups:
         return say("No dead letters.")
     keys = ["group", "count", "first", "last", "package", "task", "cause"]
@@ -27,7 +23,8 @@ def print_groups(groups: list[dict[str, Any]]) -> None:
     cut = f"; these are the largest {len(groups):,}" if largest["groups"] > len(groups) else ""
     letters = counted(largest["total"], "dead letter")
     say(f"\n{letters} in {counted(largest['groups'], 'group')}{cut}.")
-    return say(f"To look into one: enlist dead show --group {largest['group']}", dim=True)
+    flags = f"--group {largest['group']}" + f" --state {state}" * (state != "open")
+    return say(f"To look into one: enlist dead show {flags}", dim=True)
 
 
 def print_letters(letters: list[dict[str, Any]], total: int) -> None:
@@ -48,9 +45,6 @@ def _section(title: str, text: str) -> None:
 
 
 def print_letter(letter: dict[str, Any], body: bytes) -> None:
-    from enlist.cli.tree import tree_lines
-    from enlist.client.letters import readable_json
-
     say(f"Dead letter {letter['letter']} ({letter['state']})", bold=True)
     facts = {"job": letter["id"], "made": letter["created_at"], "closed": letter["closed_at"]}
     keys = "package", "task", "reason", "group", "exchange"
@@ -83,40 +77,21 @@ def print_letter(letter: dict[str, Any], body: bytes) -> None:
         when = cell(datetime.fromisoformat(attempt["at"]))
         say(f"\nAttempt {attempt['attempt']}, {when}, on {cell(attempt['worker'])}", bold=True)
         if attempt["tree"]:
-            click.echo(indent("\n".join(tree_lines(attempt["tree"])), "  "))
+            click.echo(indent(draw(attempt["tree"]), "  "))
         say(indent(attempt["error"], "  "), fg="red")
         if detail != (detail := attempt["detail"]) and detail:
             say(indent(detail.rstrip(), "    "))
     say()
 
 
-def print_report(report: "Report", is_dry: bool) -> None:
-    for path, count in report.repeats.items():
-        verb = "Would repeat" if is_dry else "Repeating"
-        say(f'{verb} "{cell(path)}", which had committed, for {counted(count, "job")}.')
+def print_report(report: Report) -> None:
+    for warning in report.warnings():
+        say(cell(warning))
     for one in report.new_ids:
         say(f"Letter {one['letter']} (job {cell(one['id'])}) is now job {one['new_id']}")
-    verb = "Would replay" if is_dry else "Replayed"
+    verb = "Would replay" if report.dry_run else "Replayed"
     say(f"{verb} {counted(report.replayed, 'dead letter')}.")
-    if report.standing_failures:
-        say(
-            f"In {counted(report.standing_failures, 'job')}, tasks ran on after a failure, so that "
-            "failure stands. Only --resume or --from-start tries it again."
-        )
     for why, first in report.refusals.items():
         example = f"letter {first['letter']}" + f" (job {cell(first['id'])})" * bool(first["id"])
         more = f" and {first['count'] - 1:,} more" * (first["count"] > 1)
         say(f"Left {example}{more}: {cell(why)}", fg="yellow", err=True)
-
-
-@contextmanager
-def progress() -> Iterator[Callable[[int, int], None]]:
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True) as bars:
-        bar = bars.add_task("Replaying", total=None)
-        yield lambda done, total: bars.update(bar, completed=done, total=total)

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import click
 
-from enlist.cli.common import json_option, print_json, say
+from enlist.cli.options import json_option
+from enlist.cli.output import print_json, say
 from enlist.errors import InputError
+from enlist.settings import DEV_FILE, FILE
 
 SETTINGS = """\
 # Flags beat ENLIST_* variables, which beat this file. While `enlist dev` runs in this folder,
@@ -45,7 +47,6 @@ def init(as_json: bool) -> None:
     """Write a starter enlist.toml and definitions/. Never overwrites."""
     import enlist.tasks  # noqa: F401  # registers the kinds of task that the schema lists
     from enlist.model.schema import json_schema
-    from enlist.settings import DEV_FILE, FILE
 
     files = {
         FILE: SETTINGS,

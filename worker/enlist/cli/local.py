@@ -4,8 +4,13 @@ import sys
 from functools import partial
 
 import click
+import uvloop
 
-from enlist.cli.common import json_option, print_json, run_async, say
+from enlist.cli.options import console_option, definitions_option, json_option
+from enlist.cli.output import print_json, say
+from enlist.local.servers import private_servers
+from enlist.runtime import logs
+from enlist.settings import DEV_FILE
 
 STARTING = "Starting private PostgreSQL and RabbitMQ servers..."
 
@@ -15,12 +20,11 @@ STARTING = "Starting private PostgreSQL and RabbitMQ servers..."
 def demo(as_json: bool) -> None:
     """Run a shop on private servers, kill a worker, and audit the tables."""
     from enlist.local.demo import run_shop
-    from enlist.local.servers import private_servers
 
     tell = partial(say, err=as_json)
     tell(STARTING)
     with private_servers() as (postgres, rabbitmq):
-        audit = run_async(run_shop(postgres.url, rabbitmq.url, postgres.folder.parent, tell))
+        audit = uvloop.run(run_shop(postgres.url, rabbitmq.url, postgres.folder.parent, tell))
     if as_json:
         print_json({**audit._asdict(), "passed": audit.passed})
     else:
@@ -33,10 +37,8 @@ def demo(as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--definitions", metavar="FOLDER", help="The folder of packages.")
-@click.option(
-    "--http", metavar="HOST:PORT", default="127.0.0.1:8420", show_default=True, help="The console."
-)
+@definitions_option
+@console_option
 def dev(definitions: str | None, http: str) -> None:
     """Private servers, a worker that reloads, and the console, until Ctrl-C.
 
@@ -44,12 +46,9 @@ def dev(definitions: str | None, http: str) -> None:
     """
     from enlist.console.app import serving
     from enlist.local.dev import Development
-    from enlist.local.servers import private_servers
-    from enlist.runtime import logs
-    from enlist.settings import DEV_FILE
 
     logs.configure()
     development = Development(definitions, http, serving, say)
     say(STARTING)
     with private_servers(DEV_FILE.parent) as servers:
-        run_async(development.run(servers))
+        uvloop.run(development.run(servers))

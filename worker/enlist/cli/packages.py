@@ -3,27 +3,26 @@
 import logging
 import shlex
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import click
+import uvloop
 
-from enlist.cli.common import (
-    json_option,
-    print_json,
-    read_assignments,
-    run_async,
-    say,
-    with_settings,
-)
+from enlist.cli.options import json_option, with_settings
+from enlist.cli.output import print_json, progress_bars, say
+from enlist.cli.tree import draw
+from enlist.client.parameters import read_assignments
+from enlist.client.wording import counted
+from enlist.errors import InputError
+from enlist.runtime import logs
+from enlist.settings import Settings
+from enlist.values import to_json
 
 if TYPE_CHECKING:
     from enlist.runtime.once import Report
-    from enlist.settings import Settings
 
 
 @click.command()
@@ -31,9 +30,8 @@ if TYPE_CHECKING:
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of a package file instead.")
 @json_option
 @with_settings
-def check(settings: "Settings", chosen: tuple[str, ...], schema: bool, as_json: bool) -> None:
+def check(settings: Settings, chosen: tuple[str, ...], schema: bool, as_json: bool) -> None:
     """Validate packages, and draw their transactions."""
-    from enlist.cli.tree import tree_lines
     from enlist.model.outline import outline
     from enlist.model.schema import json_schema
     from enlist.tasks import load_packages
@@ -51,30 +49,8 @@ def check(settings: "Settings", chosen: tuple[str, ...], schema: bool, as_json: 
     if as_json:
         return print_json(outlines)
     for found in outlines:
-        click.echo("\n".join(tree_lines(found)) + "\n")
-    return say(f"{len(outlines)} package{'s' * (len(outlines) != 1)}, no mistakes.")
-
-
-@contextmanager
-def _progress_bars() -> Iterator[Callable[[str, int, int | None], None]]:
-    """A bar for each task that moves data, on a terminal only."""
-    if not sys.stderr.isatty():
-        yield lambda task, done, total: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
-    rates = progress.DownloadColumn(), progress.TransferSpeedColumn()
-    with progress.Progress(*columns, *rates, console=Console(stderr=True), transient=True) as bars:
-        known: dict[str, progress.TaskID] = {}
-
-        def show(task: str, done: int, total: int | None) -> None:
-            if task not in known:
-                known[task] = bars.add_task(task, total=total)
-            bars.update(known[task], completed=done, total=total)
-
-        yield show
+        click.echo(draw(found) + "\n")
+    return say(f"{counted(len(outlines), 'package')}, no mistakes.")
 
 
 @click.command()
@@ -86,7 +62,7 @@ def _progress_bars() -> Iterator[Callable[[str, int, int | None], None]]:
 @json_option
 @with_settings
 def run(
-    settings: "Settings",
+    settings: Settings,
     package: str,
     parameters: tuple[str, ...],
     job_id: str | None,
@@ -95,8 +71,6 @@ def run(
     as_json: bool,
 ) -> None:
     """Make one attempt at a package here, with no broker."""
-    from enlist.errors import InputError
-    from enlist.runtime import logs
     from enlist.runtime.attempts import Runner
     from enlist.runtime.once import run_once
     from enlist.tasks import load_packages
@@ -107,9 +81,9 @@ def run(
     catalog = load_packages(settings, only=[package])
     given = read_assignments(parameters, catalog[package].package)
     job_id = str(uuid4()) if job_id is None else job_id
-    with _progress_bars() as on_progress:
+    with progress_bars(of_bytes=True) as on_progress:
         runner = Runner(settings, catalog, on_progress=on_progress)
-        report = run_async(
+        report = uvloop.run(
             run_once(runner, package, given, job_id, resume=resume, from_start=from_start)
         )
     # A database's URL may hold a password, so only this flag is repeated.
@@ -136,13 +110,10 @@ def _print_as_json(report: "Report", again: str) -> None:
 
 
 def _print(report: "Report", again: str) -> None:
-    from enlist.cli.tree import tree_lines
-    from enlist.values import to_json
-
     for path in report.repeated:
         say(f'Forgot that "{path}" had committed.')
     if tree := report.attempt.tree():
-        click.echo("\n".join(tree_lines(tree)) + "\n")
+        click.echo(draw(tree) + "\n")
     if report.has_sent:
         say("Its messages wait in the outbox, for a worker to send them.")
     if not (failure := report.attempt.failure):

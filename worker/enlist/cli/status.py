@@ -1,29 +1,26 @@
 """`enlist status`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from enlist.cli.common import json_option, print_json, run_async, say, with_settings
-from enlist.cli.tables import cell, connected, print_table
+from enlist.cli.options import json_option, with_settings
+from enlist.cli.output import cell, print_json, print_table, say
+from enlist.client.status import status as read_status
 from enlist.errors import Unreachable
-
-if TYPE_CHECKING:
-    from enlist.settings import Settings
+from enlist.settings import Settings
+from enlist.store.schema import require_schema
+from enlist.store.sessions import Databases
 
 
 @click.command()
 @json_option
 @with_settings
-def status(settings: "Settings", as_json: bool) -> None:
+async def status(settings: Settings, as_json: bool) -> None:
     """Show queues, workers, dead letters and transactions in doubt."""
-    from enlist.client.status import status as read_status
-
-    async def main() -> dict[str, Any]:
-        async with connected(settings) as databases:
-            return await read_status(settings, databases)
-
-    found = run_async(main())
+    async with Databases(settings) as databases:
+        await require_schema(databases.home)
+        found = await read_status(settings, databases)
     (print_json if as_json else _print)(found)
     if found["broker_error"]:
         raise Unreachable(found["broker_error"])

@@ -29,7 +29,11 @@ def _rows(task: dict[str, Any], lead: str, below: str) -> Iterator[tuple[str, di
         )
 
 
-def tree_lines(outline: dict[str, Any]) -> Iterator[str]:
+def draw(outline: dict[str, Any]) -> str:
+    return "\n".join(_lines(outline))
+
+
+def _lines(outline: dict[str, Any]) -> Iterator[str]:
     rows = list(_rows(outline, "", ""))
     width = max(len(title) for title, _ in rows)
     for title, task in rows:

@@ -1,17 +1,19 @@
 """`enlist worker` and `enlist migrate`."""
 
+import asyncio
+import gc
 import signal
 import sys
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING
 
 import click
+import uvloop
 
-from enlist.cli.common import json_option, print_json, run_async, say, with_settings
+from enlist.cli.options import json_option, with_settings
+from enlist.cli.output import print_json, say
 from enlist.errors import PackageError
-
-if TYPE_CHECKING:
-    from enlist.settings import Settings
+from enlist.runtime import logs
+from enlist.settings import Settings
 
 
 @click.command()
@@ -22,14 +24,10 @@ if TYPE_CHECKING:
 @click.option("--http", metavar="HOST:PORT", help="Serve /live, /ready and /metrics.")
 @click.option("--json", "log_format", flag_value="json", default=None, help="Log JSON lines.")
 @with_settings
-def worker(settings: "Settings", queues: tuple[str, ...], burst: bool, http: str | None) -> None:
+def worker(settings: Settings, queues: tuple[str, ...], burst: bool, http: str | None) -> None:
     """Run jobs until SIGTERM or Ctrl-C."""
     # Until the worker runs, there is nothing to finish.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    import asyncio
-    import gc
-
-    from enlist.runtime import logs
     from enlist.runtime.worker import Worker
     from enlist.tasks import load_packages
 
@@ -50,13 +48,13 @@ def worker(settings: "Settings", queues: tuple[str, ...], burst: bool, http: str
             gc.set_threshold(10_000)
             await running.run(burst)
 
-    run_async(main())
+    uvloop.run(main())
 
 
 @click.command()
 @json_option
 @with_settings
-def migrate(settings: "Settings", as_json: bool) -> None:
+def migrate(settings: Settings, as_json: bool) -> None:
     """Create or upgrade the schema, and declare the queues."""
     from enlist.model.catalog import Catalog
     from enlist.runtime import setup
@@ -68,12 +66,9 @@ def migrate(settings: "Settings", as_json: bool) -> None:
     # declares its queues itself.
     with suppress(PackageError):
         catalog = load_packages(settings) if has_packages else catalog
-    applied, queues = run_async(setup.migrate(settings, catalog))
+    applied, queues = uvloop.run(setup.migrate(settings, catalog))
     if as_json:
         return print_json({"applied": applied, "queues": queues})
     say(f"Applied {', '.join(applied)}." if applied else "The schema is up to date.")
-    return say(
-        f"Declared {', '.join(queues)}."
-        if queues
-        else "No broker is set, so no queue was declared."
-    )
+    unset = "No broker is set, so no queue was declared."
+    return say(f"Declared {', '.join(queues)}." if queues else unset)

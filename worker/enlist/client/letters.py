@@ -1,8 +1,6 @@
 """Reading, discarding and restoring dead letters, for the commands and the console alike."""
 
 import base64
-import json
-import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +15,7 @@ from enlist.errors import InputError
 from enlist.store import checkpoints, letter_search
 from enlist.store.letter_search import Letter, Selection
 from enlist.store.sessions import Database
-from enlist.values import brief, from_json, seconds, to_json
+from enlist.values import brief, from_json, seconds
 
 BATCH_ROWS = 500
 
@@ -59,14 +57,6 @@ def read_since(text: str) -> datetime:
             f"--since is {brief(text)}. Give a time ago such as 2h or 7d, or a moment such as "
             "2026-03-25 or 2026-03-25T14:30."
         ) from None
-
-
-def readable_json(value: object) -> str:
-    """Indented JSON that reads back the same, with every invisible character escaped."""
-    text = msgspec.json.format(to_json(value), indent=2).decode()
-    return re.sub(
-        r"[^\n -~]", lambda m: m[0] if m[0].isprintable() else json.dumps(m[0])[1:-1], text
-    )
 
 
 async def stream(home: Database, selection: Selection) -> AsyncIterator[Letter]:
@@ -123,13 +113,16 @@ async def describe(home: Database, letter: Letter) -> dict[str, Any]:
     }
 
 
-async def discard(home: Database, selection: Selection) -> tuple[int, datetime]:
+async def discard(
+    home: Database, selection: Selection, dry_run: bool = False
+) -> tuple[int, datetime]:
     """The receipts stay dead, so that a late copy of a discarded job does not run."""
     async with home.session() as db:
-        return await letter_search.move(db, replace(selection, state="open"), "discarded")
+        return await letter_search.move(db, replace(selection, state="open"), "discarded", dry_run)
 
 
-async def restore(home: Database, selection: Selection) -> int:
+async def restore(home: Database, selection: Selection, dry_run: bool = False) -> int:
+    discarded = replace(selection, state="discarded")
     async with home.session() as db:
-        count, _ = await letter_search.move(db, replace(selection, state="discarded"), "open")
+        count, _ = await letter_search.move(db, discarded, "open", dry_run)
     return count

@@ -1,10 +1,8 @@
 """Replaying dead letters, for the command and the console alike."""
 
-import functools
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import uuid4
@@ -14,15 +12,14 @@ import anyio
 from enlist import job as wire
 from enlist.broker.properties import copyable
 from enlist.client.letters import BATCH_ROWS, Kind, kind_of
+from enlist.client.parameters import Edit
+from enlist.client.wording import counted
 from enlist.errors import Hopeless, InputError, Unknown
 from enlist.job import Job, Message, Unreadable
-from enlist.model.package import Package
-from enlist.settings import Settings
 from enlist.store import checkpoints, letter_search, receipts, replays
 from enlist.store.letter_search import Letter, Selection
 from enlist.store.replays import Replay
 from enlist.store.sessions import Database, Session
-from enlist.tasks import load_packages
 from enlist.values import from_json
 
 TAKEN = "Its id belongs to another job. Add --new-id."
@@ -31,7 +28,7 @@ LISTED = 100  # a report names this many new ids, and this many reasons for leav
 
 @dataclass(frozen=True)
 class Options:
-    edit: Callable[[Job], dict[str, Any]] | None = None  # gives the parameters to send
+    edit: Edit | None = None
     body: bytes | None = None  # sent in place of the letter's own
     new_id: bool = False
     resume: bool = False
@@ -51,6 +48,7 @@ class Options:
 
 @dataclass
 class Report:
+    dry_run: bool = False
     matched: int = 0
     wanted: int = 0  # as many of those as the limit allows
     replayed: int = 0
@@ -66,17 +64,25 @@ class Report:
             first = {"count": 0, "letter": letter.id, "id": letter.job_id}
             self.refusals.setdefault(why, first)["count"] += 1
 
+    def add(self, sent: Replay, options: Options) -> None:
+        letter = sent.letter
+        self.replayed += 1
+        self.repeats.update(sent.repeats)
+        if letter.has_checkpoints and not (options.resume or options.from_start):
+            self.standing_failures += bool(letter.has_failure_checkpoint)
+        if options.new_id and not self.dry_run and len(self.new_ids) < LISTED:
+            new_id = sent.message.id
+            self.new_ids.append({"letter": letter.id, "id": letter.job_id, "new_id": new_id})
 
-def package_finder(settings: Settings) -> Callable[[str], Package | None]:
-    """An edit is checked against its package if that is here; an operator may have none."""
-
-    @functools.cache
-    def find(name: str) -> Package | None:
-        with suppress(InputError):
-            return load_packages(settings, only=[name])[name].package
-        return None
-
-    return find
+    def warnings(self) -> Iterator[str]:
+        verb = "Would repeat" if self.dry_run else "Repeating"
+        for path, count in self.repeats.items():
+            yield f'{verb} "{path}", which had committed, for {counted(count, "job")}.'
+        if self.standing_failures:
+            yield (
+                f"In {counted(self.standing_failures, 'job')}, tasks ran on after a failure, so "
+                "that failure stands. Only --resume or --from-start tries it again."
+            )
 
 
 def prepare(letter: Letter, options: Options) -> Replay:
@@ -133,18 +139,9 @@ def _job(replay: Replay, options: Options) -> Job:
     return job
 
 
-async def _checked(db: Session, replay: Replay, options: Options) -> Replay:
-    """A letter with no receipt of its own may name an id that other work has taken."""
-    if replay.job and not (options.new_id or replay.letter.owns_receipt):
-        receipt = await receipts.find(db, replay.job.id)
-        if receipt and receipt.digest != replay.job.digest:
-            raise InputError(TAKEN)
-    return replay
-
-
 async def replay(home: Database, selection: Selection, options: Options) -> AsyncIterator[Report]:
     """Replay the oldest first. Yields the report so far, often; the caller may stop at any."""
-    report, due = Report(), time.monotonic()
+    report, due = Report(options.dry_run), time.monotonic()
     selection = replace(selection, state="open")
     async with home.session() as db:
         report.matched, highest = await letter_search.extent(db, selection)
@@ -168,31 +165,37 @@ async def replay(home: Database, selection: Selection, options: Options) -> Asyn
             )
             if not letters:
                 return
-            count = await _replay_batch(db, letters, options, report)
-        report.replayed += count
-        due = now + count / rate if rate else now  # a stall earns no burst
+            ready = await _replay_batch(db, letters, options, report)
+        for sent in ready:  # only now, since a batch that is interrupted has done nothing
+            report.add(sent, options)
+        due = now + len(ready) / rate if rate else now  # a stall earns no burst
         selection = replace(selection, after=letters[-1].id)
         yield report
 
 
 async def _replay_batch(
     db: Session, letters: list[Letter], options: Options, report: Report
-) -> int:
+) -> list[Replay]:
     ready = []
     for letter in letters:
         try:
             ready.append(await _checked(db, prepare(letter, options), options))
         except InputError as refusal:
             report.refuse(letter, str(refusal))
-            continue
-        if letter.has_checkpoints and letter.job_id and options.from_start:
-            found = await checkpoints.summary(db, letter.job_id)
-            report.repeats.update(path[1:] for path, state, _ in found if state == "done")
-        elif letter.has_checkpoints and letter.has_failure_checkpoint and not options.resume:
-            report.standing_failures += 1
-        if options.new_id and not options.dry_run and len(report.new_ids) < LISTED:
-            new_id = ready[-1].message.id
-            report.new_ids.append({"letter": letter.id, "id": letter.job_id, "new_id": new_id})
     if ready and not options.dry_run:
         await replays.write(db, ready, resume=options.resume, from_start=options.from_start)
-    return len(ready)
+    return ready
+
+
+async def _checked(db: Session, replay: Replay, options: Options) -> Replay:
+    """Look up whether its id is free, and which committed tasks it would repeat."""
+    letter = replay.letter
+    # A letter with no receipt of its own may name an id that other work has taken.
+    if replay.job and not (options.new_id or letter.owns_receipt):
+        receipt = await receipts.find(db, replay.job.id)
+        if receipt and receipt.digest != replay.job.digest:
+            raise InputError(TAKEN)
+    if options.from_start and letter.has_checkpoints and letter.job_id:
+        found = await checkpoints.summary(db, letter.job_id)
+        replay.repeats = [path[1:] for path, state, _ in found if state == "done"]
+    return replay

@@ -10,7 +10,8 @@ from typing import Any
 from aiohttp import web
 
 from enlist.client import letters
-from enlist.client.replay import Options, Report, package_finder, replay
+from enlist.client.parameters import edit_as_json
+from enlist.client.replay import Options, Report, replay
 from enlist.console.letters import (
     editable_text,
     filters_of,
@@ -20,8 +21,7 @@ from enlist.console.letters import (
     read_selection,
 )
 from enlist.console.views import CONSOLE, Console, link, render
-from enlist.errors import EnlistError, InputError
-from enlist.job import Job, read_body
+from enlist.errors import EnlistError
 from enlist.settings import Settings, presentable
 from enlist.store.letter_search import Letter, Selection
 
@@ -35,7 +35,7 @@ class Run:
     """A replay in the background, since a slow one may take hours."""
 
     def __init__(self, reports: AsyncIterator[Report], options: Options, back: str) -> None:
-        self.options, self.back, self.report = options, back, Report()
+        self.back, self.report = back, Report(options.dry_run)
         self.job_id: str | None = None  # to follow, if it replayed one
         self.form: list[tuple[str, Any]] = []  # what does in earnest what this one previewed
         self.error, self.is_stopped = "", False
@@ -98,19 +98,7 @@ def _with_edit(options: Options, letter: Letter, text: str, settings: Settings) 
         return options
     if not letters.job_of(letter):
         return replace(options, body=text.encode())
-
-    def edit(job: Job) -> dict[str, Any]:
-        try:
-            parameters = read_body(text.encode())
-        except ValueError as error:
-            raise InputError(f"The parameters cannot be read: {error}.") from None
-        if type(parameters) is not dict:
-            raise InputError("The parameters must be a JSON object of names and values.")
-        if package := package_finder(settings)(job.package):
-            package.read_parameters(parameters)
-        return parameters
-
-    return replace(options, edit=edit)
+    return replace(options, edit=edit_as_json(settings, text))
 
 
 @routes.post(r"/dead/{number:\d{1,18}}")

@@ -57,10 +57,6 @@ async def _login(request: web.Request) -> web.Response:
     return answer
 
 
-async def _live(_: web.Request) -> web.Response:
-    return web.Response(text="live\n")
-
-
 async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(HEADERS)
 
@@ -75,7 +71,7 @@ async def serving(settings: Settings, address: str) -> AsyncIterator[str]:
         console = app[CONSOLE] = Console(settings, databases, guard)
         app.on_response_prepare.append(_add_headers)
         app.add_routes([*pages.routes, *letters.routes, *actions.routes])
-        app.add_routes([web.post("/login", _login), web.get("/live", _live)])
+        app.router.add_post("/login", _login)
         app.router.add_static("/static", Path(__file__).with_name("static"))
         try:
             async with listening(app, address) as url:

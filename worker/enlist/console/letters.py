@@ -9,6 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from enlist.client import letters
+from enlist.client.wording import readable_json
 from enlist.console.views import CONSOLE, SHOWN_CHARACTERS, render
 from enlist.errors import InputError
 from enlist.settings import printable
@@ -103,7 +104,7 @@ async def find_letter(request: web.Request) -> Letter:
 def editable_text(letter: Letter) -> str:
     """A job's parameters, or any other message's body, as a browser's form will send it back."""
     if job := letters.job_of(letter):
-        return letters.readable_json(job.parameters)
+        return readable_json(job.parameters)
     return printable(letter.body.decode(errors="backslashreplace").replace("\r\n", "\n"))
 
 

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import jinja2
 from aiohttp import web
 
-from enlist.client.letters import readable_json
+from enlist.client.wording import counted, readable_json
 from enlist.console.guard import Guard
 from enlist.settings import Settings, printable
 from enlist.store.sessions import Databases
@@ -69,7 +69,7 @@ _templates.filters.update(
     clipped=_clipped,
     readable=readable_json,
     number=lambda count: "\N{EN DASH}" if count is None else f"{count:,}",
-    counted=lambda count, noun: f"{count:,} {noun}{'s' * (count != 1)}",
+    counted=counted,
 )
 
 

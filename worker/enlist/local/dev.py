@@ -15,7 +15,7 @@ import anyio
 from enlist.errors import EnlistError, InputError
 from enlist.local.process import ENLIST, Process, write_private
 from enlist.local.servers import Servers
-from enlist.model.catalog import Catalog, load_catalog
+from enlist.model.catalog import Catalog
 from enlist.model.shelf import definition_files
 from enlist.runtime import setup
 from enlist.runtime.http import read_address
@@ -83,7 +83,7 @@ class Development:
             self._settings = load_settings(**self._given)
             # In a new process, since this one could not forget the modules that it had imported.
             folder = str(self._settings.definitions)
-            command = [sys.executable, "-B", "-P", "-m", __name__, folder]
+            command = [sys.executable, "-B", "-P", "-m", "enlist.local.connections", folder]
             checked = await anyio.run_process(command, check=False, start_new_session=True)
             if checked.returncode:
                 raise InputError(checked.stderr.decode(errors="replace").strip())
@@ -130,17 +130,3 @@ class Development:
         worker, self._worker = self._worker, None
         if worker:
             await anyio.to_thread.run_sync(worker.end, signal.SIGTERM)
-
-
-def _named_connections(folder: Path) -> list[str]:
-    import enlist.tasks  # noqa: F401  # registers the kinds of task
-
-    nodes = (node for plan in load_catalog(folder, None).values() for node in plan.root.walk())
-    return sorted({name for node in nodes for _, name in node.task.connections()})
-
-
-if __name__ == "__main__":
-    try:
-        print(f"\n{json.dumps(_named_connections(Path(sys.argv[1])))}")
-    except EnlistError as mistake:
-        sys.exit(str(mistake))

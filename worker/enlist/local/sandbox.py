@@ -11,13 +11,12 @@ from uuid import uuid4
 import asyncpg
 
 from enlist.errors import InputError
-from enlist.model.catalog import load_catalog
-from enlist.runtime import testing
+from enlist.local.connections import named_connections
+from enlist.model.catalog import Catalog
+from enlist.runtime import setup, testing
 from enlist.runtime.testing import Named, Run, finish
 from enlist.settings import HOME, Settings, address, load_settings
 from enlist.sql import quote_name
-from enlist.store import schema
-from enlist.store.sessions import Databases
 
 __tracebackhide__ = True  # pytest then shows the line of the test
 
@@ -28,11 +27,6 @@ async def _ask(url: str, method: str, query: str, *arguments: Any) -> Any:
         return await getattr(connection, method)(query, *arguments)
     finally:
         await connection.close()
-
-
-async def _migrate(url: str) -> None:
-    async with Databases(Settings(database_url=url)) as databases:
-        await schema.migrate(databases.home)
 
 
 def _beside(url: str, database: str) -> str:
@@ -49,7 +43,7 @@ class Sandbox:
     def __init__(self, private_server: Callable[[], str], stack: ExitStack) -> None:
         self._private_server, self._stack = private_server, stack
         self._urls: dict[str, str] = {}
-        finish(_migrate(self.url()))
+        finish(setup.migrate(Settings(database_url=self.url()), Catalog()))
 
     def url(self, connection: str = HOME) -> str:
         """The test's own database for that connection, made when it is first asked for."""
@@ -95,9 +89,7 @@ class Sandbox:
     ) -> Run:
         """`enlist.run_async`, on this test's databases."""
         name, real = package if isinstance(package, str) else package.__name__, load_settings()
-        plans = load_catalog(real.definitions, None, only=[name]).values()
-        nodes = (node for plan in plans for node in plan.root.walk())
-        needed = {used for node in nodes for _, used in node.task.connections()}
+        needed = named_connections(real.definitions, [name])
         others = {c: self.url(c) for c in {*needed, *real.connections, *self._urls} - {HOME}}
         settings = replace(real, broker_url=None, database_url=self.url(), connections=others)
         return await testing.run_async(name, parameters, settings=settings, **options)

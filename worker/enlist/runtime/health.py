@@ -76,10 +76,6 @@ class _Snapshot(list[Metric]):
 async def serving(worker: Worker, address: str) -> AsyncIterator[None]:
     process = ProcessCollector(registry=CollectorRegistry())
 
-    async def live(_: web.Request) -> web.Response:
-        # Any answer shows that the event loop turns. A restart would not cure an outage.
-        return web.Response(text="live\n")
-
     async def ready(_: web.Request) -> web.Response:
         if worker.is_ready:
             return web.Response(text="ready\n")
@@ -95,7 +91,7 @@ async def serving(worker: Worker, address: str) -> AsyncIterator[None]:
         return web.Response(body=generate_latest(found), headers=kind)
 
     app = web.Application()
-    app.add_routes(web.get(f"/{page.__name__}", page) for page in (live, ready, metrics))
+    app.add_routes([web.get("/ready", ready), web.get("/metrics", metrics)])
     async with listening(app, address) as url:
         log.info("Serving /live, /ready and /metrics at %s", url)
         yield

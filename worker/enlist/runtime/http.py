@@ -21,9 +21,15 @@ def read_address(address: str) -> tuple[str, int]:
     raise InputError(f"--http must be HOST:PORT, such as 127.0.0.1:8080, not {brief(address)}.")
 
 
+async def _live(_: web.Request) -> web.Response:
+    # Any answer shows that the event loop turns. A restart would not cure an outage.
+    return web.Response(text="live\n")
+
+
 @asynccontextmanager
 async def listening(app: web.Application, address: str) -> AsyncIterator[str]:
-    """Yields the URL."""
+    """Adds /live, and yields the URL."""
+    app.router.add_get("/live", _live)
     host, port = read_address(address)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()

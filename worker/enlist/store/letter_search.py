@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from enlist.store.sessions import Session
 
@@ -37,6 +37,7 @@ LATEST = """
     SELECT id AS letter, job_id AS id, state, package, task, reason, error, created_at
     FROM enlist.dead_letters WHERE {where} ORDER BY letter DESC LIMIT {limit:d}
 """
+EXTENT = "SELECT count(*), coalesce(max(id), 0) FROM enlist.dead_letters WHERE {where}"
 BATCH = """
     WITH chosen AS (
         SELECT id, octet_length(body) + pg_column_size(attempts) AS size FROM enlist.dead_letters
@@ -53,11 +54,12 @@ BATCH = """
 MOVE = """
     WITH moved AS (
         UPDATE enlist.dead_letters
-        SET state = {state}, closed_at = CASE WHEN {state} <> 'open' THEN now() END
+        SET state = '{state}', closed_at = CASE WHEN '{state}' <> 'open' THEN now() END
         WHERE id = ANY (ARRAY(
             SELECT id FROM enlist.dead_letters WHERE {where} ORDER BY id FOR UPDATE)) RETURNING 1)
     SELECT count(*), now() FROM moved
 """
+WOULD_MOVE = "SELECT count(*), now() FROM enlist.dead_letters WHERE {where}"
 
 
 @dataclass(frozen=True)
@@ -135,8 +137,7 @@ async def latest(db: Session, selection: Selection, limit: int) -> list[dict[str
 
 async def extent(db: Session, selection: Selection) -> tuple[int, int]:
     """How many letters there are, and the highest id among them."""
-    query = "SELECT count(*), coalesce(max(id), 0) FROM enlist.dead_letters WHERE {where}"
-    count, highest = (await _rows(db, query, selection))[0]
+    [(count, highest)] = await _rows(db, EXTENT, selection)
     return count, highest
 
 
@@ -149,9 +150,9 @@ async def batch(
     return [Letter(*row) for row in rows]
 
 
-async def move(db: Session, selection: Selection, state: str) -> tuple[int, datetime]:
+async def move(
+    db: Session, selection: Selection, state: Literal["open", "discarded"], dry_run: bool
+) -> tuple[int, datetime]:
     """How many moved, and the `closed_at` that they share, by which an undo finds them."""
-    where, values = selection.where()
-    query = MOVE.format(where=where, state=f"${len(values) + 1}")
-    count, now = await db.fetchrow(query, *values, state)
+    [(count, now)] = await _rows(db, WOULD_MOVE if dry_run else MOVE, selection, state=state)
     return count, now

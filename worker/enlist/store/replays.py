@@ -1,5 +1,6 @@
 """What a replay writes: the letter closed, the receipt pending again, and an outbox row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from enlist.job import Job, Message
@@ -41,6 +42,7 @@ class Replay:
     job: Job | None = None  # None for a message that is not in a job's form
     is_edited: bool = False
     sender: str | None = None
+    repeats: Sequence[str] = ()  # the committed tasks that will run again
 
 
 def _outbox_row(replay: Replay) -> tuple[object, ...]:
