@@ -14,7 +14,7 @@ from enlist.values import PYTHON_TYPES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_folders: list[Path] = []
+_folder: Path | None = None
 
 
 @overload
@@ -36,19 +36,30 @@ def package(function: Any = None, /, **keys: Any) -> Any:
 
 def use_folder(folder: Path) -> None:
     """Make the folder's modules importable, in place of those of any folder used before."""
+    global _folder
     folder = folder.resolve()
-    if _folders and _folders != [folder]:
-        old = str(_folders.pop())
-        for name, module in list(sys.modules.items()):
-            found = getattr(module, "__dict__", {})  # an entry may be None, or no module
-            places = [found.get("__file__"), *found.get("__path__", [])]
-            if any(place and Path(place).is_relative_to(old) for place in places):
-                del sys.modules[name]
-        sys.path[:] = [entry for entry in sys.path if entry != old]
-    if not _folders:
-        _folders.append(folder)
+    if folder != _folder:
+        if _folder:
+            _forget(_folder)
+        _folder = folder
         sys.path.append(str(folder))  # last, so that it can never hide a library from Enlist
     importlib.invalidate_caches()
+
+
+def _is_in(module: object, folder: Path | None) -> bool:
+    found = getattr(module, "__dict__", {})  # an entry of sys.modules may be None, or no module
+    places = [found.get("__file__"), *found.get("__path__", [])]
+    return any(place and Path(place).parent == folder for place in places)
+
+
+def _forget(folder: Path) -> None:
+    # By their first names: a subfolder's path cannot be read once its parent is gone.
+    loaded = sys.modules.copy()
+    own = {name for name in loaded if "." not in name and _is_in(loaded[name], folder)}
+    for name in loaded:
+        if name.partition(".")[0] in own:
+            del sys.modules[name]
+    sys.path[:] = [entry for entry in sys.path if entry != str(folder)]
 
 
 def import_module(name: str, file: Path | None = None) -> types.ModuleType:
@@ -56,6 +67,11 @@ def import_module(name: str, file: Path | None = None) -> types.ModuleType:
     try:
         module = importlib.import_module(name)
     except (Exception, SystemExit) as error:
+        first = name.partition(".")[0]
+        is_foreign = first in sys.modules and not _is_in(sys.modules[first], _folder)
+        if file and is_foreign and first != name:
+            why = f'is in a folder named like the installed module "{first}". Rename the folder'
+            raise ValueError(why, 1) from None
         frames = traceback.extract_tb(error.__traceback__)
         lines = [
             frame.lineno for frame in frames if file and Path(frame.filename) == file.resolve()
