@@ -180,6 +180,17 @@ async def test_fail_package_stops_its_own_package_and_the_caller_may_tolerate_th
     assert await trail.marks() == ["caller"]
 
 
+async def test_a_null_inside_a_text_fails_the_task_by_name_but_a_rejection_stands(project):
+    start = "parameters: {city: {type: text, default: null}}\ntasks: "
+    project.write("p", start + "[publish: {routing_key: 'shops.${city}', body: 1}]")
+    failure = (await project.run("p")).attempt.failure
+    assert failure.error == "${city} is null, and a text needs it. Give it a value."
+    assert failure.reason is None
+    project.write("p", start + "[reject: 'No shop in ${city}']")
+    failure = (await project.run("p")).attempt.failure
+    assert (failure.error, failure.reason) == ("No shop in null", "rejected")
+
+
 async def test_autocommit_runs_what_no_transaction_may_hold(trail):
     trail.write("p", "tasks: [{sql: VACUUM marks, autocommit: true, transaction: not_supported}]")
     assert not (await trail.run("p")).attempt.failure

@@ -75,6 +75,7 @@ FILES = {
           - sql: SELECT :quantty  #! Did you mean :quantity? If not, declare it
           - sql: SELECT :total  #! nor a variable written above
           - set: {total: "1", next: ":total + 1"}
+          - set: {early: ":late", late: "1", last: "2"}  #! uses :late
           - {foreach: [1], as: turn, tasks: [reject: "${turn}"]}
           - reject: no ${turn}  #! this task uses $turn
           - foreach: [1]
@@ -85,6 +86,15 @@ FILES = {
           - package: child
             with:
               n: :quantity  #! a variable is written $quantity
+    """,
+    "a variable without its braces": """
+        parameters: {n: {type: int, default: 1}}
+        consume: {queue: q, id: paid-$body.id}  #! Write ${body.id}, or $$ for a dollar sign
+        tasks:
+          - {submit: p, id: order-$n}  #! "id" has $n inside a text
+          - publish: {routing_key: orders.$n, body: 1}  #! Write ${n}
+          - {submit: p, id: $n}
+          - {submit: p, id: "$$n-${n}-5$"}
     """,
     "sql": """
         tasks:

@@ -46,23 +46,12 @@ class Candidate(NamedTuple):
 def find_layout(head: str, table: Table, options: LoadOptions) -> Layout:
     """Read the layout from the start of the file."""
     rows = list(_candidates(head, options.delimiter or DELIMITERS))
+    unnamed: list[int] = []
     if isinstance(options.columns, Sequence):
         targets = [name and _field(name, table) for name in options.columns]
-        header, unnamed = _first_row(rows, targets, options), []
+        header = _first_row(rows, targets, options)
     else:
-        renamed = {
-            _key(name): to and _field(to, table) for name, to in (options.columns or {}).items()
-        }
-        header = _header(rows, set(map(_key, table.fields)) | set(renamed), table)
-        keys = list(map(_key, header.cells))
-        targets = [
-            renamed.get(key) if key in renamed or not key else _field(cell, table)
-            for key, cell in zip(keys, header.cells, strict=True)
-        ]
-        unnamed = [at for at, key in enumerate(keys) if not key and key not in renamed]
-        for name, to in (options.columns or {}).items():
-            if to and _key(name) not in keys:
-                raise FileFault(f'"columns" names {quoted(name)}, which the header lacks.')
+        header, targets, unnamed = _match_header(rows, table, options.columns or {})
     for name, field in table.fields.items():
         if targets.count(name) > 1:
             raise FileFault(f'two columns of the file fill {quoted(name)}. Use "columns".')
@@ -106,6 +95,23 @@ def _field(name: str, table: Table) -> str:
         f"table {quoted(table.name)} has no column {quoted(name)}. {nearest} "
         'Use "columns" to rename or skip a column of the file.'
     )
+
+
+def _match_header(
+    rows: list[Candidate], table: Table, columns: dict[str, str | None]
+) -> tuple[Candidate, list[str | None], list[int]]:
+    """The header, the column that each of its cells fills, and which cells have no name."""
+    renamed = {_key(name): to and _field(to, table) for name, to in columns.items()}
+    header = _header(rows, set(map(_key, table.fields)) | set(renamed), table)
+    keys = list(map(_key, header.cells))
+    targets = [
+        renamed.get(key) if key in renamed or not key else _field(cell, table)
+        for key, cell in zip(keys, header.cells, strict=True)
+    ]
+    for name, to in columns.items():
+        if to and _key(name) not in keys:
+            raise FileFault(f'"columns" names {quoted(name)}, which the header lacks.')
+    return header, targets, [at for at, key in enumerate(keys) if not key and key not in renamed]
 
 
 def _header(rows: list[Candidate], known: set[str], table: Table) -> Candidate:

@@ -91,8 +91,7 @@ def _variable_mistakes(task: Task, known: set[str], local: set[str]) -> Iterator
     condition = sql_reads("when", sql.expression(task.when)) if task.when else ()
     for key, reference in dict.fromkeys([*condition, *task.reads()]):
         sigil, name = reference[0], reference[1:].partition(".")[0]
-        # A task that assigns several variables may read one that it has just assigned.
-        if name in known or name in local or (key == "set" and name in list(task.writes())[:-1]):
+        if name in known or name in local:
             continue
         near = suggest(name, islice(chain(local, known), MAX_SUGGESTIONS))
         near = near.replace('"', sigil, 1).replace('"', "")

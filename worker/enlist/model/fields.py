@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Wit
 
 from enlist import sql
 from enlist.job import read_queue_name
+from enlist.model import templates
 from enlist.model.yaml import Folded
 from enlist.values import seconds
 
@@ -65,6 +66,16 @@ def _positive(span: float) -> float:
     return span
 
 
+def _identifier(text: str) -> str:
+    # Taken as it stands, it would give all jobs one id, or send all messages astray.
+    rest = "" if templates.WHOLE.fullmatch(text) else templates.INSIDE.sub(" ", text)
+    if stray := templates.WHOLE.search(rest):
+        raise ValueError(
+            f"has {stray[0]} inside a text. Write ${{{stray[1]}}}, or $$ for a dollar sign"
+        )
+    return text
+
+
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -74,6 +85,7 @@ _DURATION = WithJsonSchema({"anyOf": [_SPAN, {"const": 0}], "examples": ["30s", 
 Duration = Annotated[float, BeforeValidator(seconds), _DURATION]
 Timeout = Annotated[float, BeforeValidator(seconds), AfterValidator(_positive), _DURATION]
 Text = Annotated[str, ANY_SCALAR]
+Identifier = Annotated[Text, AfterValidator(_identifier)]
 Sql = Annotated[str, BeforeValidator(check_sql)]
 Expression = Annotated[str, BeforeValidator(lambda text: check_sql(text, True)), ANY_SCALAR]
 Variable = Annotated[str, AfterValidator(_variable)]

@@ -19,6 +19,7 @@ from enlist.errors import Hopeless, Unknown, suggest
 from enlist.model import templates
 from enlist.model.fields import (
     Duration,
+    Identifier,
     Isolation,
     Model,
     Queue,
@@ -147,7 +148,7 @@ class Schedule(Model):
 
 class Consume(Model):
     queue: Queue
-    id: str | None = None
+    id: Identifier | None = None
     """The job's id, from $body or $headers. Without it, the AMQP message_id."""
     with_: dict[str, Any] = Field(default={}, alias="with")
 

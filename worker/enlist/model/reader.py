@@ -163,8 +163,8 @@ class Reader:
             for error in errors:
                 key, line = str(next(iter(error["loc"]), "")), _line(values, error["loc"])
                 # Each member of a union has its own complaint about one value.
-                is_new = (line, key) not in told or error["type"] in ("extra_forbidden", "missing")
-                if key not in faulty and (is_new or error["type"] == "value_error"):
+                is_distinct = error["type"] in ("extra_forbidden", "missing", "value_error")
+                if key not in faulty and (is_distinct or (line, key) not in told):
                     self.complain(line, subject + explain(model, error))
                 told.add((line, key))
             keys = {str(error["loc"][0]) for error in errors if error["loc"]}

@@ -7,7 +7,7 @@ from uuid import uuid4
 from enlist import job
 from enlist.errors import TaskError
 from enlist.model import templates
-from enlist.model.fields import Model, Text
+from enlist.model.fields import Identifier, Model
 from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
 from enlist.tasks._step import Step
 from enlist.values import literal
@@ -36,8 +36,8 @@ async def publish_message(step: Step, exchange: str, routing_key: str, body: Any
 
 
 class MessageTemplate(Model):
-    exchange: Text = ""
-    routing_key: Text = ""
+    exchange: Identifier = ""
+    routing_key: Identifier = ""
     body: Any
     """Sent as JSON."""
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from enlist import sql
 from enlist.model.fields import Expression, Variable
-from enlist.model.task import Task, sql_reads, task_kind
+from enlist.model.task import Task, task_kind
 from enlist.tasks._step import Step
 from enlist.transactions.procedure import Procedure
 
@@ -14,7 +14,12 @@ class Set(Task):
     set: dict[Variable, Expression]
 
     def reads(self) -> Iterable[tuple[str, str]]:
-        return sql_reads("set", *map(sql.expression, self.set.values()))
+        assigned = []
+        for name, expression in self.set.items():
+            for reference in sql.expression(expression).references:
+                if reference.partition(".")[0] not in assigned:
+                    yield "set", f":{reference}"
+            assigned.append(name)
 
     def writes(self) -> Iterable[str]:
         return self.set

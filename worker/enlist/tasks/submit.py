@@ -9,7 +9,7 @@ from pydantic import Field, PrivateAttr
 from enlist import job
 from enlist.errors import InputError, Reject, TaskError, Unknown
 from enlist.model import templates
-from enlist.model.fields import Queue, Text
+from enlist.model.fields import Identifier, Queue, Text
 from enlist.model.package import Package
 from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
 from enlist.sql import quote_text
@@ -40,7 +40,7 @@ class Submit(Task):
     submit: str
     """The package."""
     with_: dict[str, Any] = Field(default={}, alias="with")
-    id: Text | None = None
+    id: Identifier | None = None
     """Random by default. A job of the same id takes effect once."""
     delay: Text | None = None
     queue: Queue | None = None
