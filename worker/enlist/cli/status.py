@@ -6,7 +6,6 @@ import click
 
 from enlist.cli.options import json_option, with_settings
 from enlist.cli.output import cell, print_json, print_table, say
-from enlist.client.status import status as read_status
 from enlist.errors import Unreachable
 from enlist.settings import Settings
 from enlist.store.schema import require_schema
@@ -18,6 +17,8 @@ from enlist.store.sessions import Databases
 @with_settings
 async def status(settings: Settings, as_json: bool) -> None:
     """Show queues, workers, dead letters and transactions in doubt."""
+    from enlist.client.status import status as read_status
+
     async with Databases(settings) as databases:
         await require_schema(databases.home)
         found = await read_status(settings, databases)
