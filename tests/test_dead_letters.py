@@ -71,6 +71,7 @@ async def test_bad_arguments_are_refused_with_their_cure_and_change_nothing(morg
         (["replay", "--all", "--set", "amuont=1"], 'Did you mean "amount"?'),
         (["replay", "--all", "--set", "amount=lots"], "must be a number"),
         (["replay", "--all", "--unset", "id"], "is missing"),
+        (["replay", "--all", "--unset", "ID"], 'no parameter "ID" to remove. Did you mean "id"?'),
     ]:
         assert cure in (await morgue.dead(*arguments, expect=2)).err
     assert await morgue.states() == ["open"]

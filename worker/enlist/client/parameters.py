@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from enlist.errors import InputError
+from enlist.errors import InputError, suggest
 from enlist.job import Job, read_body
 from enlist.settings import Settings
 from enlist.values import Plain, from_json, literal
@@ -61,6 +61,10 @@ def edit_by_name(settings: Settings, pairs: Collection[str], removed: Collection
     def edit(job: Job) -> dict[str, Any]:
         package = find(job.package)
         given = read_assignments(pairs, package)
+        known = {*job.parameters, *(package.parameters if package else ())}
+        if unknown := min(set(removed) - known, default=None):
+            cure = suggest(unknown, known, "Replay it without --unset.")
+            raise InputError(f'It has no parameter "{unknown}" to remove. {cure}')
         kept = {name: value for name, value in job.parameters.items() if name not in removed}
         if package:
             typed = package.read_parameters(kept | given)
