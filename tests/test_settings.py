@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from enlist.errors import InputError
-from enlist.settings import DEV_FILE, FILE, Settings, load_settings, presentable
+from enlist.redaction import presentable
+from enlist.settings import DEV_FILE, FILE, Settings, load_settings
 from tests.project import REPOSITORY
 
 pytestmark = pytest.mark.usefixtures("folder")

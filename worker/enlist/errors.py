@@ -95,10 +95,13 @@ class Unknown(EnlistError):
     """The job names a package or a parameter that this worker lacks, and a newer one may have."""
 
 
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word[:100].lower(), list(known), n=1)), None)
+
+
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     """A sentence that offers the nearest known name, or else `otherwise`."""
-    nearest = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
-    return f'Did you mean "{nearest[0]}"?' if nearest else otherwise
+    return f'Did you mean "{meant}"?' if (meant := nearest(word, known)) else otherwise
 
 
 def install_extra(extra: str) -> str:

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from enlist.errors import InputError, suggest
 from enlist.job import read_queue_name
+from enlist.redaction import keep_secret
 from enlist.values import convert, seconds
 
 HOME = "home"
@@ -22,36 +23,6 @@ DEV_FILE = Path(".enlist/dev.json")
 _Found = dict[str, tuple[Any, str]]  # by its key, a value and where it was written
 
 _TLS_FILES = ("cafile", "certfile", "keyfile", "sslrootcert", "sslcert", "sslkey")
-_secrets: set[str] = set()
-_PASSWORDS = re.compile(r"(://[^/\s:@]{0,256}:)[^\s/]{1,1024}(?=@)|(password=)[^\s&]+")
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def keep_secret(secret: str) -> None:
-    """Have `presentable` hide this wherever it turns up."""
-    if len(secret) >= 8:  # hiding "guest" would garble messages and give it away
-        _secrets.add(secret)
-
-
-def printable(text: str) -> str:
-    """Text that cannot steer a terminal, and that PostgreSQL can store."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def presentable(text: str, limit: int = 20_000) -> str:
-    """Text fit for a log or an error: printable, without passwords, and cut in the middle."""
-    for secret in tuple(_secrets):
-        text = text.replace(secret, "***")
-    if len(text) > limit:
-        half = limit // 2
-        text = f"{text[:half]} [... {len(text) - limit:,} characters ...] {text[-half:]}"
-    return printable(_PASSWORDS.sub(lambda match: f"{match[1] or match[2]}***", text))
-
-
-def address(url: str) -> str:
-    """Where a URL points, without its credentials."""
-    parts = urlsplit(url)
-    return parts.netloc.rpartition("@")[2] + parts.path.rstrip("/") or "its local socket"
 
 
 def _url(value: object, *schemes: str) -> str:

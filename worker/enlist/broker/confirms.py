@@ -9,7 +9,7 @@ from pamqp.commands import Channel
 from enlist.broker import frames
 from enlist.errors import EnlistError
 from enlist.job import Message
-from enlist.settings import presentable
+from enlist.redaction import presentable
 
 
 class Refused(EnlistError):

@@ -14,7 +14,8 @@ from yarl import URL
 
 from enlist.broker.frames import Tap
 from enlist.errors import Unreachable
-from enlist.settings import address, broker_urls, presentable
+from enlist.redaction import address, presentable
+from enlist.settings import broker_urls
 
 CONNECT_SECONDS = 10
 HEARTBEAT_SECONDS = 10

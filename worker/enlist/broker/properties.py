@@ -10,7 +10,7 @@ from typing import Any
 
 from pamqp import commands, decode
 
-from enlist.settings import printable
+from enlist.redaction import printable
 from enlist.values import as_text
 
 MAX_DEPTH = 16

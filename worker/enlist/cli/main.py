@@ -62,7 +62,7 @@ def main() -> None:
     try:
         enlist(prog_name="enlist")
     except EnlistError as error:
-        from enlist.settings import presentable
+        from enlist.redaction import presentable
 
         click.echo(presentable(str(error), 1_000_000), err=True)
         sys.exit(error.exit_code)

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from enlist.settings import printable
+from enlist.redaction import printable
 from enlist.values import to_json
 
 ShowProgress = Callable[[str, int, int | None], None]  # a bar's title, how far it is, and its end

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from enlist.settings import printable
+from enlist.redaction import printable
 
 _COLOURS = {
     "done": "green",

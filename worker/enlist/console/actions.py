@@ -22,7 +22,8 @@ from enlist.console.letters import (
 )
 from enlist.console.views import CONSOLE, Console, link, render
 from enlist.errors import EnlistError
-from enlist.settings import Settings, presentable
+from enlist.redaction import presentable
+from enlist.settings import Settings
 from enlist.store.letter_search import Letter, Selection
 
 log = logging.getLogger("enlist")

@@ -13,8 +13,9 @@ from enlist.console import actions, letters, pages
 from enlist.console.guard import COOKIE, HEADERS, Guard, is_same
 from enlist.console.views import CONSOLE, Console, render
 from enlist.errors import InputError, Unreachable
+from enlist.redaction import presentable
 from enlist.runtime.http import listening, read_address
-from enlist.settings import Settings, presentable
+from enlist.settings import Settings
 from enlist.store.schema import require_schema
 from enlist.store.sessions import Databases
 

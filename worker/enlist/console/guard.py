@@ -10,7 +10,7 @@ from aiohttp import web
 from yarl import URL
 
 from enlist.errors import InputError
-from enlist.settings import keep_secret
+from enlist.redaction import keep_secret
 
 COOKIE = "enlist_console"
 SHORTEST_TOKEN = 16

@@ -12,7 +12,7 @@ from enlist.client import letters
 from enlist.client.wording import readable_json
 from enlist.console.views import CONSOLE, SHOWN_CHARACTERS, render
 from enlist.errors import InputError
-from enlist.settings import printable
+from enlist.redaction import printable
 from enlist.store import letter_search
 from enlist.store.letter_search import Letter, Selection
 from enlist.values import brief, to_json

@@ -7,7 +7,7 @@ from enlist.client.status import status
 from enlist.console.views import CONSOLE, render
 from enlist.errors import InputError
 from enlist.model.outline import outline
-from enlist.settings import presentable
+from enlist.redaction import presentable
 from enlist.store import jobs, letter_search, overview
 from enlist.store.letter_search import Selection
 from enlist.tasks import load_packages

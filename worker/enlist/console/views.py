@@ -10,7 +10,8 @@ from aiohttp import web
 
 from enlist.client.wording import counted, readable_json
 from enlist.console.guard import Guard
-from enlist.settings import Settings, printable
+from enlist.redaction import printable
+from enlist.settings import Settings
 from enlist.store.sessions import Databases
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from enlist.errors import EnlistError, Reject, Retry
-from enlist.settings import presentable
+from enlist.redaction import presentable
 from enlist.values import seconds
 
 

@@ -17,9 +17,10 @@ from enlist.local.process import ENLIST, Process, write_private
 from enlist.local.servers import Servers
 from enlist.model.catalog import Catalog
 from enlist.model.shelf import definition_files
+from enlist.redaction import presentable
 from enlist.runtime import setup
 from enlist.runtime.http import read_address
-from enlist.settings import DEV_FILE, FILE, HOME, Settings, load_settings, presentable
+from enlist.settings import DEV_FILE, FILE, HOME, Settings, load_settings
 from enlist.sql import quote_name
 from enlist.store.sessions import Databases
 

@@ -13,9 +13,10 @@ import asyncpg
 from enlist.errors import InputError
 from enlist.local.connections import named_connections
 from enlist.model.catalog import Catalog
+from enlist.redaction import address
 from enlist.runtime import setup, testing
 from enlist.runtime.testing import Named, Run, finish
-from enlist.settings import HOME, Settings, address, load_settings
+from enlist.settings import HOME, Settings, load_settings
 from enlist.sql import quote_name
 
 __tracebackhide__ = True  # pytest then shows the line of the test

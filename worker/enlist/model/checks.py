@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import chain, islice
 
 from enlist import sql
-from enlist.errors import Hopeless, TaskError, suggest
+from enlist.errors import Hopeless, TaskError, nearest, suggest
 from enlist.model import templates
 from enlist.model.fields import BUILT_IN
 from enlist.model.package import Package
@@ -93,9 +93,8 @@ def _variable_mistakes(task: Task, known: set[str], local: set[str]) -> Iterator
         sigil, name = reference[0], reference[1:].partition(".")[0]
         if name in known or name in local:
             continue
-        near = suggest(name, islice(chain(local, known), MAX_SUGGESTIONS))
-        near = near.replace('"', sigil, 1).replace('"', "")
-        cure = f"{near} If not, declare" if near else "Declare"
+        meant = nearest(name, islice(chain(local, known), MAX_SUGGESTIONS))
+        cure = f"Did you mean {sigil}{meant}? If not, declare" if meant else "Declare"
         yield Mistake(
             key,
             f"uses {reference}, which is neither a parameter nor a variable written above. "

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from enlist.errors import suggest
+from enlist.errors import nearest
 from enlist.model import functions
 from enlist.model.fields import Model
 from enlist.model.package import Package
@@ -47,10 +47,6 @@ def read_text(path: Path) -> str:
         raise ValueError("is not UTF-8 text. Save it as UTF-8") from None
     except OSError as error:
         raise ValueError(f"cannot be read: {error.strerror}") from None
-
-
-def _nearest(word: str, known: Iterable[str]) -> str | None:
-    return suggest(word, known).partition('"')[2].removesuffix('"?') or None
 
 
 class Reader:
@@ -182,7 +178,7 @@ class Reader:
             if key not in known:
                 self.complain(line, subject + unknown_key(key, known))
                 value = values.pop(key)
-                if (meant := _nearest(key, known)) and meant not in values:
+                if (meant := nearest(key, known)) and meant not in values:
                     # It is only a guess, so a value that does not fit there is no new mistake.
                     values[meant], values.lines[meant] = value, line
                     faulty.add(meant)
@@ -231,7 +227,7 @@ def _kinds(written: Mapping) -> list[str]:
     if kinds := [key for key in written if key in KINDS and key != "tasks"]:
         return kinds
     known = [*KINDS, *keys_of(Broken), *_MAKE_VARIABLES, "with"]
-    meant = [key if key in known else _nearest(key, known) for key in written]
+    meant = [key if key in known else nearest(key, known) for key in written]
     return sorted((key for key in meant if key in KINDS), key="tasks".__eq__)[:1]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from enlist.errors import TaskError
-from enlist.settings import keep_secret
+from enlist.redaction import keep_secret
 from enlist.values import Type, Typed, as_text
 
 Lookup = Callable[[str], Typed]

@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from enlist.settings import presentable
+from enlist.redaction import presentable
 
 
 class _Lines(logging.Formatter):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from enlist.job import Unreadable, decode
-from enlist.settings import presentable
+from enlist.redaction import presentable
 from enlist.store.causes import fold
 from enlist.store.sessions import Session
 from enlist.values import to_json

@@ -11,7 +11,8 @@ import anyio
 import asyncpg
 
 from enlist.errors import InputError, Outage
-from enlist.settings import HOME, Settings, address, presentable
+from enlist.redaction import address, presentable
+from enlist.settings import HOME, Settings
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from enlist.errors import TaskError
 from enlist.model import templates
 from enlist.model.fields import Text
 from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
-from enlist.settings import address
+from enlist.redaction import address
 from enlist.tasks._paths import confined, note_download, render_path
 from enlist.tasks._remote import SCHEMES, fetch, in_thread
 from enlist.tasks._step import Step
