@@ -8,7 +8,8 @@ import pika
 import pytest
 
 from enlist.job import Job
-from tests.project import eventually
+from enlist.runtime.gates import Throttle
+from tests.project import PATIENCE, eventually
 
 WRITE = """
     retry: {attempts: 1}
@@ -208,6 +209,26 @@ async def test_a_timeout_costs_an_attempt_and_a_delay_goes_through_a_retry_queue
     errors = await shop.column("SELECT details->>'error' FROM enlist.attempts")
     assert ["timed out after 200ms" in error for error in errors] == [True, True]
     assert await shop.column(RAN) == []
+
+
+async def test_duplicates_of_a_failing_job_wait_out_its_delay_and_use_up_no_attempt(shop):
+    shop.write("fails", "retry: {attempts: 2, delays: [1h]}\ntasks: [{sql: SELECT 1 / 0}]")
+    await shop.worker()
+    await shop.publish(*[{"id": "a", "package": "fails"}] * 3)
+    await eventually(lambda: shop.ready(".retry.1h"), 3)
+    assert await shop.column("SELECT attempts FROM enlist.receipts") == [1]
+    await shop.db.execute("UPDATE enlist.receipts SET changed_at = changed_at - interval '1h'")
+    await shop.submit("fails", id="a")
+    await eventually(lambda: shop.column(LETTERS), ["a: attempts_used_up"])
+
+
+async def test_a_throttled_package_recovers_though_none_of_its_jobs_ends(monkeypatch):
+    monkeypatch.setattr("enlist.runtime.gates.CALM_SECONDS", 0.01)
+    throttle = Throttle(8)
+    throttle.back_off()
+    assert throttle.limit == 4
+    await asyncio.wait_for(asyncio.gather(*(throttle.enter(1) for _ in range(8))), PATIENCE)
+    assert throttle.limit == 8
 
 
 @pytest.mark.parametrize("state", ["serialization_failure", "deadlock_detected"])

@@ -6,9 +6,9 @@ import time
 import pytest
 
 import enlist
+from enlist.broker.publisher import NEW_QUEUE_SECONDS
 from enlist.errors import Unreachable
 from enlist.local.rabbitmq import RabbitMQ
-from enlist.runtime.job_path import NEW_QUEUE_SECONDS
 from tests.campaign.proxy import Proxy
 from tests.mishaps import ask, project_on, restart
 from tests.project import eventually

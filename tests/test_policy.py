@@ -41,7 +41,8 @@ def asking(delay):
         (FAILED, 11, ENDLESS, later(0.1)),
         (Failure("task", "no", reason="rejected", is_final=True), 1, ENDLESS, dead("rejected")),
         (asking(0.25), 1, DEFAULT, later(0.3)),
-        (asking(90), 1, DEFAULT, later(120)),
+        (asking(45), 1, DEFAULT, later(45)),
+        (asking(61), 1, DEFAULT, later(75)),
         (asking(10**9), 1, DEFAULT, later(86400)),
         (asking(5), 1, ONCE, dead("attempts_used_up")),
         (NEWER, 1, ONCE, later(0.1)),
@@ -85,7 +86,7 @@ def test_a_failing_job_dies_at_its_last_attempt_and_never_returns_early(
         assert decision == dead("attempts_used_up")
         return
     wanted = delays[min(number, len(delays)) - 1] / 1000 if asked is None else asked
-    assert min(wanted, MAX_RETRY_DELAY) * 0.9999 - 1e-6 <= decision.delay <= max(2 * wanted, 0.1)
+    assert min(wanted, MAX_RETRY_DELAY) * 0.9999 - 1e-6 <= decision.delay <= 1.25 * wanted + 0.1
     assert decision.action is (Action.POSTPONE if decision.delay else Action.RERUN)
     assert decision.delay or number <= 10
 

@@ -13,7 +13,7 @@ from enlist.errors import Hopeless, TaskError, Unknown
 from enlist.job import Job, Unreadable
 from enlist.model import templates
 from enlist.model.catalog import Catalog
-from enlist.model.package import Package
+from enlist.model.package import Package, RetryPolicy
 from enlist.model.plan import Plan
 from enlist.runtime.policy import UNKNOWN
 from enlist.store.dead_letters import DeadLetter
@@ -38,6 +38,10 @@ class Arrival:
     obstacle: Failure | None = None  # why its next attempt fails without running
     is_mapped: bool = False
     is_new: bool = False  # as far as is known, the job has no receipt
+
+    @property
+    def policy(self) -> RetryPolicy:
+        return self.plan.package.retry if self.plan else RetryPolicy()
 
     def dead_letter(self, reason: str, error: str, task: str | None = None) -> DeadLetter:
         found = properties.describe(self.delivery.properties)

@@ -12,6 +12,8 @@ from enlist.store.sessions import Database
 
 log = logging.getLogger("enlist")
 
+CALM_SECONDS = 1
+
 
 class _Queue:
     """Admits waiters in order, each when its weight fits."""
@@ -45,16 +47,30 @@ class _Queue:
 
 
 class Throttle(_Queue):
-    """How many jobs of a package run at once: halved by a conflict, and slowly raised again."""
+    """How many jobs of a package run at once: halved by a conflict, and raised while none comes."""
 
     def __init__(self, most: int) -> None:
         super().__init__(most)
         self._most, self._halved_at = most, 0.0
+        self._calm: asyncio.TimerHandle | None = None
 
     def back_off(self) -> None:
         # One collision shows as several conflicts.
         if time.monotonic() - self._halved_at > 0.01:
             self.limit, self._halved_at = max(1, self.limit / 2), time.monotonic()
+            self._await_calm()
+
+    def _await_calm(self) -> None:
+        if self._calm:
+            self._calm.cancel()
+        self._calm = asyncio.get_running_loop().call_later(CALM_SECONDS, self._double)
+
+    def _double(self) -> None:
+        """Counted in finished jobs alone, a slow package would take hours to recover."""
+        self.limit = min(self._most, self.limit * 2)
+        self.leave(0)
+        if self.limit < self._most:
+            self._await_calm()
 
     async def __aenter__(self) -> None:
         await self.enter(1)

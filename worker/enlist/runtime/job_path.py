@@ -19,7 +19,6 @@ from enlist.broker.publisher import NEW_QUEUE_SECONDS, Publisher
 from enlist.engine.outcomes import Failure
 from enlist.errors import Claimed, EnlistError, Interrupted, Lost, Outage
 from enlist.job import Job, Message
-from enlist.model.package import RetryPolicy
 from enlist.runtime.arrivals import Arrival
 from enlist.runtime.attempts import Attempt, Runner
 from enlist.runtime.gates import Outages, Solitude, Throttle
@@ -33,7 +32,6 @@ from enlist.values import duration
 log = logging.getLogger("enlist")
 
 DONE = Decision(Action.ACKNOWLEDGE)
-DEFAULT_POLICY = RetryPolicy()
 REFUSAL_SECONDS = 30  # once the broker has failed to store a retry, it is left alone for so long
 
 
@@ -108,6 +106,9 @@ class JobPath:
                 return await self._decided(arrival, job, receipt)
             if receipt.has_decision:
                 await recovery.finish_job(self.runner.databases, job.id)
+            if receipt.unspent_delay:  # or each duplicate would use up an attempt at once
+                self._expect_retry(arrival, receipt.unspent_delay)
+                return Decision(Action.POSTPONE, receipt.unspent_delay)
             attempt = await self._resume(arrival, job, receipt)
             return await self._record(arrival, job, attempt) if attempt.failure else DONE
 
@@ -175,10 +176,7 @@ class JobPath:
 
     async def _record(self, arrival: Arrival, job: Job, attempt: Attempt) -> Decision:
         """Count a failed attempt and, if it was the last, make the dead letter in that commit."""
-        failure, policy = (
-            attempt.failure,
-            arrival.plan.package.retry if arrival.plan else DEFAULT_POLICY,
-        )
+        failure = attempt.failure
         assert failure
         details = attempt.details(self.name) | {"reason": failure.reason}
         async with self.runner.databases.home.transaction() as db:
@@ -187,7 +185,9 @@ class JobPath:
                 raise Claimed
             if failure.reason == UNKNOWN:
                 count = await receipts.count_attempts(db, job.id, UNKNOWN)
-            decision = decide(failure, count, policy)
+            decision = decide(failure, count, arrival.policy)
+            if decision.action is Action.POSTPONE:
+                await receipts.note_delay(db, job.id, decision.delay)
             if decision.action is Action.DEAD_LETTER:
                 letter = arrival.dead_letter(decision.reason, failure.error, failure.task)
                 await dead_letters.bury(db, letter)
@@ -200,9 +200,12 @@ class JobPath:
             self._report(
                 job.id, job.package, failure, number, f"retry in {duration(decision.delay)}"
             )
-            is_finite = policy.attempts is not None or failure.reason == UNKNOWN
-            self.tally.expect_retry(decision.delay if is_finite else None)
+            self._expect_retry(arrival, decision.delay)
         return decision
+
+    def _expect_retry(self, arrival: Arrival, delay: float) -> None:
+        if arrival.policy.attempts is not None:  # or a burst might never end
+            self.tally.expect_retry(delay)
 
     async def _file(self, arrival: Arrival, reason: str, why: str) -> Decision:
         """Make a dead letter of a message that owns no receipt."""
@@ -215,7 +218,7 @@ class JobPath:
         return Decision(Action.DEAD_LETTER)
 
     def _interrupted(self, arrival: Arrival, interruption: Interrupted, count: int) -> Decision:
-        decision = decide(interruption, count, DEFAULT_POLICY)
+        decision = decide(interruption, count, arrival.policy)
         if decision.action is Action.PAUSE:
             self.outages.report(interruption)
         elif not isinstance(interruption, Claimed):

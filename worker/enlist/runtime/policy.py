@@ -66,5 +66,5 @@ def decide(trouble: Failure | Interrupted, count: int, policy: RetryPolicy) -> D
 
 def _rounded_up(delay: float) -> float:
     """Each delay has a queue, so the delays that tasks choose are put on a ladder."""
-    step = next(step for step in (3600, 60, 1, 0.1) if delay >= step or step < 1)
+    step = next(step for step in (3600, 900, 60, 15, 1, 0.1) if delay >= 4 * step or step < 1)
     return min(round(math.ceil(round(delay / step, 6)) * step, 1), MAX_RETRY_DELAY)

@@ -31,7 +31,7 @@ class Tally:
     def total(self, *outcomes: str) -> int:
         return sum(count for (_, outcome), count in self.outcomes.items() if outcome in outcomes)
 
-    def expect_retry(self, delay: float | None) -> None:
-        """A burst waits for a retry that is nearly due, unless the retries may never end."""
-        if delay is not None and delay <= NEAR_RETRY_SECONDS:
+    def expect_retry(self, delay: float) -> None:
+        """A burst waits for a retry that is nearly due."""
+        if delay <= NEAR_RETRY_SECONDS:
             self.retries_until = max(self.retries_until, time.monotonic() + delay + 0.5)

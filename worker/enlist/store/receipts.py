@@ -40,8 +40,11 @@ OPEN = """
     ON CONFLICT (job_id) DO UPDATE SET deaths = r.deaths + 1, started_by = NULL
     WHERE r.state = 'pending' AND r.started_by <> $4
 """
+# A copy is early only by a margin, since the broker times the delay by its own clock.
 FIND = """
     SELECT state, digest, attempts, deaths,
+           CASE WHEN now() < changed_at + make_interval(secs => 0.9 * retry_delay)
+                THEN retry_delay END,
            EXISTS (SELECT FROM enlist.checkpoints WHERE job_id = $1),
            EXISTS (SELECT FROM enlist.decisions WHERE job_id = $1)
     FROM enlist.receipts WHERE job_id = $1
@@ -52,7 +55,8 @@ RECORD_ATTEMPT = f"""
         INSERT INTO enlist.receipts AS r (job_id, state, digest, package, attempts)
         VALUES ($1, 'pending', $2, $3, 1)
         ON CONFLICT (job_id) DO UPDATE
-        SET attempts = r.attempts + 1, deaths = 0, started_by = NULL, changed_at = now()
+        SET attempts = r.attempts + 1, deaths = 0, started_by = NULL, retry_delay = NULL,
+            changed_at = now()
         WHERE r.state = 'pending' AND r.digest = excluded.digest
         RETURNING attempts
     ), forgotten AS (
@@ -78,6 +82,7 @@ class Receipt:
     digest: bytes | None
     attempts: int
     deaths: int
+    unspent_delay: float | None  # the delay before its next attempt, while that has not passed
     has_checkpoints: bool
     has_decision: bool
 
@@ -116,6 +121,10 @@ async def record_attempt(db: Session, job: Job, details: dict[str, Any]) -> int 
         RECORD_ATTEMPT, job.id, job.digest, job.package, to_json(details).decode()
     )
     return number
+
+
+async def note_delay(db: Session, job_id: str, delay: float) -> None:
+    await db.execute("UPDATE enlist.receipts SET retry_delay = $2 WHERE job_id = $1", job_id, delay)
 
 
 async def count_attempts(db: Session, job_id: str, reason: str) -> int:

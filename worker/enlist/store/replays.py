@@ -21,7 +21,7 @@ REOPEN = """
     FROM unnest($1::text[], $2::bytea[], $3::text[]) AS sent (job_id, digest, package) ORDER BY 1
     ON CONFLICT (job_id) DO UPDATE
     SET state = 'pending', digest = excluded.digest, package = excluded.package, attempts = 0,
-        deaths = 0, started_by = NULL, changed_at = now()
+        deaths = 0, started_by = NULL, retry_delay = NULL, changed_at = now()
     WHERE r.state = 'dead' RETURNING job_id
 """
 CARRY_OVER = """

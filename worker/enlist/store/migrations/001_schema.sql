@@ -7,6 +7,7 @@ CREATE TABLE enlist.receipts (
     attempts integer NOT NULL DEFAULT 0,  -- failed ones, since the submit or the last replay
     deaths integer NOT NULL DEFAULT 0,  -- workers that died while they ran it
     started_by uuid,  -- the worker that is running a redelivery
+    retry_delay float8,  -- seconds from its last failure, at changed_at, to its next attempt
     result jsonb,
     changed_at timestamptz NOT NULL DEFAULT now()
 );
