@@ -10,6 +10,7 @@ import pytest
 from pamqp.commands import Basic
 
 import enlist
+from enlist.broker.consumer import Consumer
 from enlist.model.package import Schedule
 from enlist.runtime.schedules import due_ticks, submit_due
 from enlist.store.sessions import Databases
@@ -155,3 +156,32 @@ async def test_another_systems_messages_are_mapped_retried_and_run_once(project)
         ("payment-2", 5, "010", "flaky"),
     ]
     assert sorted(await project.column("SELECT body FROM enlist.dead_letters")) == sorted(hopeless)
+
+
+async def test_an_idle_worker_does_not_make_an_auto_delete_queue_vanish(project, monkeypatch):
+    monkeypatch.setattr("enlist.broker.link.SILENT_SECONDS", 0)
+    channel, queue, heard = await project.channel(), project.queue, []
+    await channel.queue_declare(queue, durable=True, auto_delete=True)
+    await channel.queue_bind(queue, "amq.topic", queue)
+    consumer = Consumer(project.settings.broker, [], [queue], 1, heard.append)
+    try:
+        await consumer.connect()
+        await consumer.widen(1)  # which renews each silent subscription
+        await channel.basic_publish(b"after", exchange="amq.topic", routing_key=queue)
+        await eventually(lambda: [delivery.body for delivery in heard], [b"after"], timeout=10)
+    finally:
+        await consumer.close()
+
+
+async def test_another_systems_message_is_held_while_enlists_own_tables_fail(project):
+    queue = f"{project.queue}.theirs"
+    channel = await project.channel()
+    arguments = {"x-queue-type": "quorum", "x-delivery-limit": 0}
+    await channel.queue_declare(queue, durable=True, arguments=arguments)
+    project.write("hear", f"consume: {{queue: {queue}}}\ntasks: [{{reject: unwanted}}]")
+    worker = await project.worker()
+    await project.db.execute("ALTER TABLE enlist.dead_letters RENAME TO mislaid")
+    await channel.basic_publish(b"{}", routing_key=queue)
+    await eventually(lambda: worker.log.count("stays queued") > 1)
+    await project.db.execute("ALTER TABLE enlist.mislaid RENAME TO dead_letters")
+    await project.until("SELECT count(*) FROM enlist.dead_letters", 1)

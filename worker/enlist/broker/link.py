@@ -121,10 +121,12 @@ class Link:
             if subscription.heard_at > since or subscription.held:
                 continue
             if subscription.is_active:
+                # The new one first: another system's queue may be deleted with its last consumer.
+                await self.subscribe(
+                    subscription.queue, subscription.prefetch, subscription.is_fixed
+                )
                 await self.channel.basic_cancel(tag.decode())
                 subscription.is_active, subscription.heard_at = False, time.monotonic()
-                if subscription.is_fixed:  # the others return as the window is widened again
-                    await self.subscribe(subscription.queue, subscription.prefetch, is_fixed=True)
             else:
                 del self.subscriptions[tag]
 

@@ -121,7 +121,7 @@ class Worker:
     async def _work(self) -> None:
         """One of the worker's slots."""
         while not self._stop.is_set():
-            item = await self._backlog.next()
+            item, is_kept = await self._backlog.next(), False
             self.running += 1
             try:
                 if isinstance(item, Arrival):
@@ -132,10 +132,13 @@ class Worker:
             except Exception:
                 log.exception("A job met an error in Enlist or its schema, and stays queued.")
                 await anyio.sleep(1)
+                # Another system's queue may drop a message that is returned again and again.
+                is_kept = isinstance(item, Arrival) and item.delivery.subscription.is_fixed
             finally:
                 self.running -= 1
                 if isinstance(item, Arrival):
-                    item.delivery.give_back()  # does nothing if it is settled
+                    # Giving it back does nothing if it is settled.
+                    self._backlog.add(item) if is_kept else item.delivery.give_back()
                 else:
                     self._backlog.close_lane(item)
 
