@@ -31,6 +31,8 @@ async def test_a_mixed_load_needs_no_more_connections_than_the_manual_allows(pro
     project.write("work.py", "def wait(ctx):\n    ctx.db.execute('SELECT pg_sleep(0.2)')")
     for name, package in MIX.items():
         project.write(name, package)
+    for n in range(20):
+        project.write(f"leap_{n}", "schedule: {cron: '0 0 29 2 *'}\ntasks: [sql: SELECT 1]")
     jobs = [{"id": f"{name}-{n}", "package": name} for n in range(40) for name in MIX]
     await project.publish(*jobs)
     worker = await project.start("worker", "--burst", "--concurrency", CONCURRENCY)

@@ -33,6 +33,7 @@ class Chores:
     def __init__(self, worker: "Worker") -> None:
         self.worker, self.home = worker, worker.runner.databases.home
         self._reported = (0, 0)
+        self._ticking = anyio.Lock()  # or each schedule would take a connection of its own
 
     def all(self) -> dict[str, Chore]:
         """Each chore does one round, and returns the seconds until its next."""
@@ -105,8 +106,8 @@ class Chores:
         return random.uniform(0.5, 1) * max(1, min(PRUNE_SECONDS, keep))
 
     async def tick(self, package: Package) -> float:
-        wait = await schedules.submit_due(
-            self.home, package, self.worker.runner.queue_of(package.name)
-        )
+        queue = self.worker.runner.queue_of(package.name)
+        async with self._ticking:
+            wait = await schedules.submit_due(self.home, package, queue)
         self.worker.relay.wake()
         return min(wait + 0.01, 60)
