@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import asyncpg
 import pytest
+from yarl import URL
 
 from enlist.local.postgres import Postgres
 from tests.campaign.proxy import Proxy
@@ -218,6 +219,24 @@ async def test_a_failure_in_the_first_phase_leaves_the_order_in_neither(shop):
     await ask(shop.other, "INSERT INTO orders VALUES ('a')")
     assert "duplicate key" in (await shop.run("order", id="a")).attempt.failure.error
     assert await orders(shop) == [[], ["a"]]
+
+
+async def test_a_write_to_a_foreign_table_is_refused_since_it_cannot_be_prepared(shop):
+    far = URL(shop.home)
+    await ask(
+        shop.other,
+        f"""DO $$ BEGIN
+        DROP TABLE orders;
+        CREATE EXTENSION postgres_fdw;
+        CREATE SERVER far FOREIGN DATA WRAPPER postgres_fdw
+            OPTIONS (host '{far.host}', port '{far.port}', dbname '{far.name}');
+        CREATE USER MAPPING FOR USER SERVER far
+            OPTIONS (user '{far.user}', password '{far.password}');
+        CREATE FOREIGN TABLE orders (id text) SERVER far;
+        END $$""",
+    )
+    assert "foreign table" in (await shop.run("order", id="a")).attempt.failure.error
+    assert await ask(shop.home, "TABLE orders") == []
 
 
 async def test_a_failure_of_the_deciding_commit_undoes_the_prepared_transaction(shop):

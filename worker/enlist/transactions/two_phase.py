@@ -15,7 +15,13 @@ from enlist.store import decisions
 from enlist.store.sessions import RESET, Database, Databases, Session
 from enlist.transactions import recovery
 
-HAS_WRITTEN = "SELECT pg_current_xact_id_if_assigned() IS NOT NULL"
+# A write to a foreign table takes no transaction id. Reading pg_locks is costly, so it comes last.
+HAS_WRITTEN = """
+    SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NOT NULL THEN true
+                WHEN NOT EXISTS (SELECT FROM pg_foreign_table) THEN false
+                ELSE EXISTS (SELECT FROM pg_locks JOIN pg_foreign_table ON ftrelid = relation
+                             WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock') END
+"""
 # Only the role that prepared a transaction may finish it, so a task's SET ROLE must end first.
 PREPARE = (
     "SET CONSTRAINTS ALL IMMEDIATE; SET SESSION AUTHORIZATION DEFAULT; RESET synchronous_commit; "
@@ -88,7 +94,7 @@ async def _prepare(writer: Session, name: str) -> None:
     except asyncpg.FeatureNotSupportedError as error:
         raise TaskError(
             f'{error.args[0]}, and "{writer.database.name}" commits in two phases. There, use no '
-            "temporary table, LISTEN, NOTIFY or WITH HOLD cursor."
+            "temporary or foreign table, LISTEN, NOTIFY or WITH HOLD cursor."
         ) from error
     except asyncpg.OutOfMemoryError as error:  # all its slots for prepared transactions are taken
         raise writer.database.outage(error) from error
