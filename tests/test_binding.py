@@ -192,3 +192,42 @@ async def test_texts_fit_enum_lists_and_groups_and_ints_fit_smallint(things):
 async def test_text_from_sql_is_not_taken_for_a_json_string(project):
     project.write("doc", """{variables: {j: json}, tasks: [{set: {j: "'{}'"}}]}""")
     assert "Cast it in the SQL" in (await project.run("doc")).attempt.failure.error
+
+
+async def test_a_list_is_an_array_or_jsonb_whatever_its_items(project):
+    for items in ([], [None], [1], [1, 2.5]):
+        order = {"order": ("json", {"ids": items})}
+        among = "SELECT count(*) FROM (VALUES (1.0), (2.5)) AS t (n) WHERE n"
+        for query in (
+            f"{among} = ANY(:order.ids)",
+            f"{among} IN (SELECT unnest(:order.ids)::numeric)",
+        ):
+            assert await evaluate(project, query, **order) == len([*filter(None, items)]), items
+        length = await evaluate(project, "SELECT jsonb_array_length(:order.ids)", **order)
+        assert length == len(items)
+    query = "SELECT count(*) FROM (VALUES (1)) AS t (n) WHERE n IN (SELECT unnest(:order.ids))"
+    assert await evaluate(project, query, order=("json", {"ids": []})) == 0
+
+
+async def test_rows_that_nobody_reads_are_computed_and_counted_but_not_decoded(things):
+    await things.db.execute(
+        """
+        CREATE TABLE ledger (n int, amount money);
+        CREATE FUNCTION post(n bigint, OUT id int, OUT mood mood) LANGUAGE sql
+            AS $$ INSERT INTO ledger VALUES (n) RETURNING n, 'calm'::mood $$;
+        CREATE FUNCTION book(n bigint) RETURNS ledger LANGUAGE sql
+            AS $$ INSERT INTO ledger VALUES (n, 1) RETURNING * $$
+        """
+    )
+    package = """
+        parameters: {n: int}
+        returns: [booked]
+        tasks:
+          - sql: SELECT post(:n), date '20000-01-01'
+          - sql: WITH two AS (VALUES (2), (3)) SELECT book(column1) FROM two
+            count: booked
+    """
+    things.write("post", package)
+    assert (await things.run("post", {"n": 1})).result == {"booked": 2}
+    assert await things.column("SELECT n FROM ledger ORDER BY n") == [1, 2, 3]
+    assert "SELECT * FROM f(...)" in await evaluate(things, "SELECT book(4)")

@@ -50,7 +50,7 @@ async def test_a_task_has_savepoints_cursors_statements_and_copy(shop, is_async)
         @enlist.package
         async def job(ctx: enlist.Context):
             db = ctx.db
-            await db.executemany("INSERT INTO seen VALUES ($1)", ((n,) for n in (1, 2)))
+            await db.executemany("INSERT INTO seen VALUES ($1)", args=((n,) for n in (1, 2)))
             async with db.transaction():
                 await db.execute("INSERT INTO seen VALUES (3)")
                 with contextlib.suppress(asyncpg.UniqueViolationError):
@@ -328,3 +328,78 @@ async def test_misbehaving_code_harms_no_other_job(shop):
     assert result == [1, "postgres", "UTC", True, ended, ended]
     assert await seen(shop) == [1]
     assert await worker.stop() == 0
+
+
+async def test_a_savepoint_never_undoes_the_work_of_a_branch_beside_it(shop):
+    source = """
+        @enlist.package
+        async def job(ctx, takes_turns: bool):
+            turn = asyncio.Lock() if takes_turns else contextlib.nullcontext()
+
+            async def pay(n):
+                with contextlib.suppress(Exception):
+                    async with turn, ctx.db.transaction():
+                        insert = "INSERT INTO seen VALUES ($1)"
+                        await asyncio.gather(*(ctx.db.execute(insert, m) for m in (n, -n)))
+                        assert n != 3
+
+            await asyncio.gather(*map(pay, (1, 2, 3)))
+    """
+    define(shop, source)
+    with pytest.raises(enlist.JobFailed, match="beside an open"):
+        await run(shop, parameters={"takes_turns": False})
+    assert await seen(shop) == []
+    await run(shop, parameters={"takes_turns": True})
+    assert await seen(shop) == [-2, -1, 1, 2]
+
+
+async def test_a_resumed_job_sees_the_same_python_values_as_its_first_attempt(shop):
+    source = """
+        from datetime import timedelta
+        from zoneinfo import ZoneInfo
+
+        def make(ctx):
+            at = datetime(2027, 2, 1, tzinfo=ZoneInfo("Europe/Berlin"))
+            bill = {"amount": Decimal(100), "due": at.date(), "ratio": 0.5, "id": UUID(int=1)}
+            return at, [bill, {"odd": ("list", {1: timedelta(1)}), "naive": datetime(2027, 1, 1)}]
+
+        async def look(ctx, at, bills):
+            await ctx.db.execute("INSERT INTO views VALUES ($1)", repr([at.date(), bills]))
+            if ctx.attempt == 1:
+                raise ValueError(repr([at.date(), bills]))
+    """
+    define(shop, source)
+    await shop.db.execute("CREATE TABLE views (seen text)")
+    package = """
+        transaction: supported
+        tasks:
+          - {name: make, python: "jobs:make", into: [at, bills]}
+          - {name: look, python: "jobs:look", with: {at: $at, bills: $bills}}
+    """
+    shop.write("job", package)
+    first = await run(shop, id="bills", check=False)
+    assert (await run(shop, id="bills")).tasks["make"] == "resumed"
+    [resumed] = await shop.column("TABLE views")
+    assert first.error == f"ValueError: {resumed}"
+    assert resumed.startswith("[datetime.date(2027, 2, 1), [{'amount': Decimal('100'), 'due': date")
+
+
+async def test_a_result_that_json_cannot_hold_fails_and_is_not_stored_as_null(shop):
+    define(shop, '@enlist.package\ndef job(ctx):\n    return {"ratio": float("inf")}')
+    with pytest.raises(enlist.JobFailed, match="JSON has no inf"):
+        await run(shop)
+
+
+async def test_a_task_that_swallows_an_outage_commits_nothing(shop):
+    source = """
+        @enlist.package
+        async def job(ctx):
+            await ctx.db.execute("INSERT INTO seen VALUES (1)")
+            with contextlib.suppress(Exception):
+                await ctx.connection("away")
+    """
+    define(shop, source)
+    shop.env["ENLIST_CONNECTION_AWAY"] = shop.env["ENLIST_DATABASE_URL"] + "_absent"
+    with pytest.raises(enlist.Unreachable, match="away"):
+        await shop.run("job")
+    assert await seen(shop) == []

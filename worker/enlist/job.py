@@ -11,7 +11,7 @@ from uuid import UUID
 import msgspec
 
 from enlist.errors import Hopeless, InputError
-from enlist.values import brief, convert, from_json, to_json
+from enlist.values import brief, checked_json, convert, from_json
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
@@ -159,22 +159,9 @@ def _tick(value: object) -> datetime | None:
     return tick
 
 
-def _refuse_non_finite(value: object) -> None:
-    if isinstance(value, float) and value - value != 0:
-        raise ValueError(f"JSON has no {value}; send it as text, or send None")
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            _refuse_non_finite(item)
-
-
 def encode_body(document: object) -> bytes:
     """JSON that a worker would accept. Raises `ValueError` past a limit."""
-    try:
-        body = to_json(document)
-    except (TypeError, RecursionError) as error:
-        raise ValueError(str(error)) from None
-    if b"null" in body:  # which is what the encoder makes of NaN
-        _refuse_non_finite(msgspec.to_builtins(document, enc_hook=str))
+    body = checked_json(document)
     if len(body) > MAX_BODY_BYTES or body.count(b"{") + body.count(b"[") > MAX_NESTING:
         read_body(body)
     return body

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 _LETTER = r"A-Za-z_\x80-\U0010ffff"
@@ -70,6 +71,17 @@ class Statement:
     @cached_property
     def is_query(self) -> bool:
         return bool(self.words) and self.words[0] in _QUERIES
+
+    @cached_property
+    def selects_into(self) -> bool:
+        return any(b == "into" and a not in ("insert", "merge") for a, b in pairwise(self.words))
+
+    @cached_property
+    def without_columns(self) -> "Statement":
+        """For a SELECT whose rows nobody reads: it does the same work, and sends no values."""
+        if self.selects_into or self.text[_main_clause(self.text) :][:6].lower() != "select":
+            return self
+        return parse(around(self.text, "SELECT", "AS MATERIALIZED"))[0]
 
     @cached_property
     def controls_transaction(self) -> bool:
@@ -146,14 +158,21 @@ def expression(text: str, test: bool = False) -> Statement:
     return parse(f"SELECT ({text}\n){' IS TRUE' if test else ''}")[0]
 
 
-def main_clause(query: str) -> int:
+def _main_clause(query: str) -> int:
     """Where a query's own SELECT, INSERT or the like starts, after any WITH clause."""
-    depth = 0
-    for token in tokens(query):
-        depth += (token.text == "(") - (token.text == ")")
-        if not depth and token.text.lower() in _QUERIES - {"with"}:
+    depth, before = 0, ""
+    for token in tokens(query) if query[:4].lower() == "with" else ():
+        if not depth and (token.text.lower() in _QUERIES - {"with"} or before + token.text == ")("):
             return token.start
+        depth, before = depth + (token.text == "(") - (token.text == ")"), token.text
     return 0
+
+
+def around(query: str, select: str, declared: str = "AS") -> str:
+    """`select` from a query's rows. A subquery would be plainer, but could not write."""
+    start = _main_clause(query)
+    earlier = f"{query[:start]}," if start else "WITH"
+    return f"{earlier} enlist_rows {declared} ({query[start:]}\n) {select} FROM enlist_rows"
 
 
 def quote_name(name: str) -> str:

@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
@@ -60,6 +60,25 @@ def from_json(text: bytes | str) -> Any:
 
 def to_json(value: object) -> bytes:
     return _encoder.encode(value)
+
+
+def checked_json(value: object) -> bytes:
+    """For users' values. Raises `ValueError` for one that JSON cannot hold."""
+    try:
+        text = to_json(value)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    if b"null" in text:  # which is what the encoder makes of NaN
+        _refuse_non_finite(msgspec.to_builtins(value, enc_hook=str))
+    return text
+
+
+def _refuse_non_finite(value: object) -> None:
+    if isinstance(value, float) and value - value != 0:
+        raise ValueError(f"JSON has no {value}; give it as text, or as None")
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_non_finite(item)
 
 
 def literal(value: Any) -> Any:
@@ -206,47 +225,6 @@ def part(whole: Typed, key: str | int) -> Typed:
     if isinstance(whole.type, list):
         return Typed(whole.type[0], value)
     return Typed(whole.type[:-2], value) if whole.type.endswith("[]") else infer(value)
-
-
-_FROM_TEXT: dict[str, Callable[[str], Any]] = {
-    "decimal": Decimal,
-    "float": float,
-    "date": date.fromisoformat,
-    "timestamp": datetime.fromisoformat,
-    "uuid": UUID,
-}
-
-
-def _walk(kind: Type, value: Any, change: Callable[[str, Any], Any]) -> Any:
-    if value is None:
-        return None
-    if isinstance(kind, dict):
-        return {name: _walk(kind[name], item, change) for name, item in value.items()}
-    if isinstance(kind, list):
-        return [_walk(kind[0], item, change) for item in value]
-    base = kind.removesuffix("[]")
-    if base not in _FROM_TEXT:
-        return value
-    if isinstance(value, list):
-        return [_walk(base, item, change) for item in value]
-    return change(base, value)
-
-
-def freeze(typed: Typed) -> list[Any]:
-    """A form that JSON holds without loss, NaN included; `thaw` undoes it."""
-    return [typed.type, _walk(typed.type, typed.value, lambda _, value: str(value))]
-
-
-def thaw(frozen: list[Any]) -> Typed:
-    return Typed(frozen[0], _walk(frozen[0], frozen[1], _from_text))
-
-
-def _from_text(kind: str, text: str) -> Any:
-    try:
-        value = _FROM_TEXT[kind](text)
-        return value.astimezone(UTC) if kind == "timestamp" else value
-    except (ValueError, OverflowError):  # infinity, or a day that Python lacks: it stays text
-        return text
 
 
 def as_text(value: Any) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint as yield_to_others
 
+from enlist.engine.freezing import freeze, thaw
 from enlist.engine.order import End, Ending, run_in_order
 from enlist.engine.outcomes import Failed, Failure, Outcome, Record
 from enlist.engine.ports import Checkpoint, Journal
@@ -19,7 +20,7 @@ from enlist.engine.work import act, holds, work
 from enlist.job import Job
 from enlist.model.package import DEFAULT_TIMEOUT
 from enlist.model.plan import Node, Plan, Role
-from enlist.values import Typed, freeze, thaw
+from enlist.values import Typed
 
 MAX_UNSAVED_NOTES = 1000
 

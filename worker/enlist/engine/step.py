@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import anyio
 
+from enlist.engine.freezing import freeze
 from enlist.engine.outcomes import Failed, Failure
 from enlist.engine.ports import Transaction
 from enlist.errors import TaskError, suggest
 from enlist.model.plan import Node, Role
-from enlist.values import NULL, Typed, brief, convert, freeze, part
+from enlist.values import NULL, Typed, brief, convert, part
 
 if TYPE_CHECKING:
     from enlist.engine.run import Run

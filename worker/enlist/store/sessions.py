@@ -77,8 +77,10 @@ class Session(Connection):
             if self.released_at and isinstance(error, asyncpg.InvalidSQLStatementNameError):
                 self.terminate()
             raise
-        except asyncpg.InternalClientError:  # the server's goodbye came between two statements
-            self.terminate()
+        except asyncpg.InternalClientError as error:
+            # Unless a value was at fault, the server's goodbye came between two statements.
+            if "no decoder" not in str(error):
+                self.terminate()
             raise
         finally:
             self.waiting_since = None

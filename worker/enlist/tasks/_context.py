@@ -2,18 +2,17 @@
 
 import asyncio
 import functools
-import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
 from typing import Any, TypeVar
 from uuid import UUID, uuid5
 
 from enlist import sql
-from enlist.errors import TaskError
+from enlist.errors import EnlistError, Interrupted, TaskError
 from enlist.store.sessions import Session
-from enlist.tasks import _threads
 from enlist.tasks._step import Step
 from enlist.tasks.publish import publish_message
 from enlist.tasks.submit import submit_job
@@ -23,7 +22,6 @@ T = TypeVar("T")
 _NONE: dict[str, Any] = {}
 _KEYS = UUID("6f1c5d0e-8a0b-4b53-9c55-3d1e6c7a42f0")
 _TABLE_COPIES = ("copy_from_table", "copy_to_table", "copy_records_to_table")
-_ROWS_AT_ONCE = 10_000
 
 
 def _vet(query: str) -> bool:
@@ -44,6 +42,23 @@ def _vet(query: str) -> bool:
 _vet_short = functools.lru_cache(maxsize=4096)(_vet)
 
 
+@dataclass(slots=True, eq=False)
+class _Savepoint:
+    outer: "_Savepoint | None"
+    is_open: bool = False
+
+
+_latest: ContextVar[_Savepoint | None] = ContextVar("savepoint", default=None)
+
+
+def _own_savepoint() -> _Savepoint | None:
+    """The innermost one that is open around the calling code."""
+    savepoint = _latest.get()
+    while savepoint and not savepoint.is_open:
+        savepoint = savepoint.outer
+    return savepoint
+
+
 class Context:
     """A task's first argument. In a plain `def`, its methods and those of `db` block."""
 
@@ -51,7 +66,8 @@ class Context:
         self._step = step
         self._is_live = True
         self._turn = asyncio.Lock()
-        self.refusal: TaskError | None = None
+        self._savepoint: _Savepoint | None = None
+        self.refusal: EnlistError | None = None  # it stands even if the task swallows it
         self.job_id: str = step.run.job.id
         self.attempt: int = step.run.attempt
         self.scheduled_at: datetime | None = step.run.job.scheduled_at
@@ -88,11 +104,21 @@ class Context:
     async def _use(self, action: Callable[[], Awaitable[T]]) -> T:
         async with self._turn:
             self._require_live()
-            return await action()
+            try:
+                return await action()
+            except Interrupted as interruption:
+                self.refusal = interruption
+                raise
 
     def _require_live(self) -> None:
         if not self._is_live:
             raise TaskError("The task has ended, so its context no longer works.")
+        if self._savepoint and self._savepoint is not _own_savepoint():
+            self.refusal = TaskError(
+                "ctx was used beside an open ctx.db.transaction(), which could undo that work too. "
+                "Run the branches one after another, or have each hold an asyncio.Lock."
+            )
+            raise self.refusal
 
     def revoke(self) -> bool:
         """Returns whether a call is still under way."""
@@ -123,10 +149,10 @@ class Connection:
             try:
                 is_long = not isinstance(query, str) or len(query) > 10_000
                 spoils = query and (_vet(query) if is_long else _vet_short(query))
-            except TaskError as refusal:
-                context.refusal = refusal  # the task fails even if it swallows this
+                session = await context._step.db.session(self._name)
+            except (TaskError, Interrupted) as refusal:
+                context.refusal = refusal
                 raise
-            session = await context._step.db.session(self._name)
             session.is_spoiled |= bool(spoils)
             context._require_live()
             return await action(session, *args, **options)
@@ -137,8 +163,8 @@ class Connection:
     async def execute(self, query: str, *args: Any, **options: Any) -> str:
         return await self._call("execute", query, args, options)  # type: ignore[no-any-return]
 
-    async def executemany(self, query: str, *args: Any, **options: Any) -> None:
-        await self._call("executemany", query, args, options)
+    async def executemany(self, command: str, args: Any, **options: Any) -> None:
+        await self._call("executemany", command, (args,), options)
 
     async def fetch(self, query: str, *args: Any, **options: Any) -> list[Any]:
         return await self._call("fetch", query, args, options)  # type: ignore[no-any-return]
@@ -150,22 +176,33 @@ class Connection:
         return await self._call("fetchval", query, args, options)
 
     async def prepare(self, query: str, **options: Any) -> Any:
-        return _Guarded(await self._call("prepare", query, (), {**options, "name": None}), self)
+        return Guarded(await self._call("prepare", query, (), {**options, "name": None}), self)
 
-    def cursor(self, query: str, *args: Any, **options: Any) -> "_Cursor":
-        return _Cursor(self, query, args, options)
+    def cursor(self, query: str, *args: Any, **options: Any) -> "Cursor":
+        return Cursor(self, query, args, options)
+
+    def transaction(self) -> AbstractAsyncContextManager[None]:
+        """A savepoint: an error inside it undoes only what was done inside it."""
+        # Noted here, in the caller's own context: a blocking task enters it on another thread.
+        _latest.set(savepoint := _Savepoint(_own_savepoint()))
+        return self._within(savepoint)
 
     @asynccontextmanager
-    async def transaction(self) -> AsyncIterator[None]:
-        """A savepoint: an error inside it undoes only what was done inside it."""
-        await self.execute("SAVEPOINT enlist_task")
+    async def _within(self, savepoint: _Savepoint) -> AsyncIterator[None]:
+        context = self._context
+        context._require_live()
+        savepoint.is_open, context._savepoint = True, savepoint
         try:
-            yield
-        except BaseException:
-            if self._context._is_live:
-                await self.execute("ROLLBACK TO enlist_task; RELEASE enlist_task")
-            raise
-        await self.execute("RELEASE enlist_task")
+            await self.execute("SAVEPOINT enlist_task")
+            try:
+                yield
+            except BaseException:
+                if context._is_live:
+                    await self.execute("ROLLBACK TO enlist_task; RELEASE enlist_task")
+                raise
+            await self.execute("RELEASE enlist_task")
+        finally:
+            savepoint.is_open, context._savepoint = False, savepoint.outer
 
     def is_in_transaction(self) -> bool:
         return True
@@ -196,7 +233,7 @@ async def _noting(session: Session, call: Awaitable[T]) -> T:
         raise
 
 
-class _Guarded:
+class Guarded:
     """A prepared statement or a cursor that works only as long as its connection does."""
 
     def __init__(self, target: Any, connection: Connection) -> None:
@@ -205,7 +242,7 @@ class _Guarded:
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._target, name)
         if name == "cursor":
-            return lambda *args, **options: _Cursor(
+            return lambda *args, **options: Cursor(
                 self._connection, self._target.get_query(), args, options
             )
         if name.startswith("get_"):
@@ -217,18 +254,18 @@ class _Guarded:
         return call
 
 
-class _Cursor:
+class Cursor:
     """Await it for asyncpg's cursor, or iterate over it for the rows."""
 
     def __init__(self, connection: Connection, query: str, args: Any, options: Any) -> None:
         self.prefetch = options.pop("prefetch", None) or 50
         self._connection, self._query, self._args, self._options = connection, query, args, options
 
-    async def open(self) -> _Guarded:
+    async def open(self) -> Guarded:
         async def open_on(session: Session) -> Any:
             return await session.watched(session.cursor(self._query, *self._args, **self._options))
 
-        return _Guarded(await self._connection._on_session(open_on, self._query), self._connection)
+        return Guarded(await self._connection._on_session(open_on, self._query), self._connection)
 
     def __await__(self) -> Any:
         return self.open().__await__()
@@ -238,54 +275,3 @@ class _Cursor:
         while rows := await cursor.fetch(self.prefetch):
             for row in rows:
                 yield row
-
-
-class Blocking:
-    """The blocking form of a context, and of all that it hands out, for a task in a thread."""
-
-    def __init__(self, target: Any, loop: asyncio.AbstractEventLoop, prefetch: int = 0) -> None:
-        self._target, self._loop, self._prefetch = target, loop, prefetch
-
-    def _finish(self, value: Any) -> Any:
-        if isinstance(value, _Cursor):
-            return Blocking(self._finish(value.open())._target, self._loop, value.prefetch)
-        if inspect.iscoroutine(value):
-            if asyncio._get_running_loop() is self._loop:  # to wait here would stop every job
-                value.close()
-                raise TaskError("ctx cannot be used by a callback that one of its own calls runs.")
-            value = _threads.wait_for(value, self._loop)
-        is_ours = isinstance(value, Connection | _Guarded) or hasattr(value, "__aenter__")
-        return Blocking(value, self._loop) if is_ours else value
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._target, name)
-        if not callable(value):
-            return self._finish(value)
-        return lambda *args, **options: self._finish(value(*args, **options))
-
-    # These two draw their rows in this thread. On the loop, a slow generator would stop every job.
-
-    def executemany(self, *args: Any, **options: Any) -> None:
-        for rows in _portions(args[-1]):
-            self._finish(self._target.executemany(*args[:-1], rows, **options))
-
-    def copy_records_to_table(self, table_name: str, *, records: Any, **options: Any) -> str:
-        copy, count = self._target.copy_records_to_table, 0
-        for rows in _portions(records):
-            count += int(self._finish(copy(table_name, records=rows, **options)).split()[1])
-        return f"COPY {count}"
-
-    def __enter__(self) -> Any:
-        return self._finish(self._target.__aenter__())
-
-    def __exit__(self, *error: Any) -> Any:
-        return self._finish(self._target.__aexit__(*error))
-
-    def __iter__(self) -> Iterator[Any]:
-        while rows := self.fetch(self._prefetch):
-            yield from rows
-
-
-def _portions(rows: Iterable[Any]) -> Iterator[list[Any]]:
-    left = iter(rows)
-    return iter(lambda: list(islice(left, _ROWS_AT_ONCE)), [])

@@ -18,7 +18,7 @@ from enlist.model.fields import Sql, Variable
 from enlist.model.task import Task, sql_reads, task_kind
 from enlist.store.sessions import Session
 from enlist.tasks._step import Step
-from enlist.transactions import binding
+from enlist.transactions import binding, casts
 from enlist.values import Typed
 
 # asyncpg drops the rows that arrive just before a notice.
@@ -61,13 +61,12 @@ class Copy(Task):
         progress(0, None)
         statement = _parsed(self.query)
         values = {name: binding.outgoing(step.lookup(name)) for name in statement.references}
-        kinds = {name: value.type for name, value in values.items()}
-        bound = await binding.bind(source, statement, kinds, wants_rows=False)
+        bound = await binding.bind(source, statement, values, wants_rows=False)
         table = await find_table(target, self.table)
         names = _match(columns := bound.prepared.get_attributes(), table)
         insert = f"INSERT INTO {self.table} ({names}) OVERRIDING SYSTEM VALUE"
         if source is target:
-            text = _around(statement.text, f"{insert} SELECT *")
+            text = sql.around(statement.text, f"{insert} SELECT *")
             _, _, tag = await binding.execute(target, _parsed(text), step.lookup, False)
             count = int(tag.split()[-1])
             progress(0, 0)
@@ -78,8 +77,8 @@ class Copy(Task):
             select = ", ".join(map(partial(_cast, target.get_settings().TimeZone), columns, wanted))
             is_binary = all(_is_built_in(column.type) for column in (*columns, *wanted))
             async with _set(source, QUIET if is_binary else QUIET | PORTABLE):
-                literals = {name: await _literal(source, value) for name, value in values.items()}
-                text = _around(bound.render(literals.__getitem__), f"SELECT {select}")
+                literals = {n: await _literal(source, bound.sent(n, v)) for n, v in values.items()}
+                text = sql.around(bound.render(literals.__getitem__), f"SELECT {select}")
                 count = await _pipe(source, text, target, table, columns, is_binary, progress)
         if self.count:
             step.assign(self.count, Typed("int", count))
@@ -103,13 +102,6 @@ def _match(columns: tuple[Attribute, ...], table: Table) -> str:
         if names.count(name) > 1:
             raise TaskError(f'The query has two columns named "{name}". Keep one.')
     return ", ".join(map(sql.quote_name, names))
-
-
-def _around(query: str, select: str) -> str:
-    """A subquery would be plainer, but could not be a DELETE ... RETURNING."""
-    start = sql.main_clause(query) if query[:4].lower() == "with" else 0
-    earlier = f"{query[:start]}," if start else "WITH"
-    return f"{earlier} enlist_rows AS ({query[start:]}\n) {select} FROM enlist_rows"
 
 
 def _is_built_in(kind: Type) -> bool:
@@ -142,7 +134,7 @@ def _cast(zone: str, column: Attribute, wanted: Attribute) -> str:
 
 async def _literal(source: Session, value: Typed) -> str:
     """COPY takes no parameters, so the value is bound here, and the server quotes it."""
-    query = f"SELECT quote_nullable($1::{binding.sent_as(value.type)})"
+    query = f"SELECT quote_nullable($1::{casts.sent_as(value.type)})"
     return str(await source.fetchval(query, binding.to_server(value)))
 
 

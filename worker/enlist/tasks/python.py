@@ -13,12 +13,14 @@ import anyio
 import asyncpg
 from pydantic import Field
 
-from enlist.errors import TaskError, suggest
+from enlist.engine.freezing import as_if_resumed
+from enlist.errors import Interrupted, TaskError, suggest
 from enlist.model import functions, templates
 from enlist.model.fields import Variables
 from enlist.model.task import Finder, Mistake, Task, task_kind, template_reads
 from enlist.tasks import _threads
-from enlist.tasks._context import Blocking, Context
+from enlist.tasks._blocking import Blocking
+from enlist.tasks._context import Context
 from enlist.tasks._step import Step
 from enlist.values import NULL, brief, convert, infer, literal, to_json
 
@@ -95,6 +97,10 @@ class Python(Task):
         context = Context(step)
         try:
             result = await self._call(context, arguments)
+        except Exception:
+            if not isinstance(context.refusal, Interrupted):
+                raise
+            result = None  # whatever the task made of the interruption, it is not at fault
         finally:
             was_busy = context.revoke()
         if was_busy:
@@ -112,11 +118,12 @@ class Python(Task):
         for name, value in zip(self.into, values, strict=True):
             try:
                 to_json(value)
+                typed = as_if_resumed(infer(value))
             except (TypeError, ValueError, RecursionError) as error:
                 raise TaskError(
                     f'{self.python} returned a value that "{name}" cannot hold: {error}.'
                 ) from None
-            step.assign(name, infer(value))
+            step.assign(name, typed)
 
     def _unpack(self, result: Any) -> list[Any]:
         is_bare = len(self.into) == 1 and self.into[0] in ("result", "result_")

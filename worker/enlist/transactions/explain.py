@@ -12,6 +12,8 @@ _CONFLICTS = (
     asyncpg.DeadlockDetectedError,
     asyncpg.InvalidCachedStatementError,
 )
+# Any other InternalClientError has ended its session.
+_UNDECODABLE = (asyncpg.UnsupportedClientFeatureError, asyncpg.InternalClientError)
 _CURES = {
     "40001": "It conflicted with other jobs again and again. If its updates are atomic "
     '(SET n = n + 1), give it "isolation: read_committed".',
@@ -48,6 +50,11 @@ def explain(error: Exception, sessions: Iterable[Session]) -> Exception:
             return session.database.outage(last)
     if isinstance(error, EnlistError) and cause is error:
         return error
+    if isinstance(cause, _UNDECODABLE):
+        fields = "Select its fields, as in SELECT * FROM f(...), or cast it to text."
+        return _noted(
+            error, f"The driver cannot read a value: {str(cause).splitlines()[0]}. {fields}"
+        )
     if not isinstance(cause, asyncpg.PostgresError):
         return error
     cure = _CURES.get(getattr(cause, "sqlstate", "")) or _CURES.get(getattr(error, "sqlstate", ""))

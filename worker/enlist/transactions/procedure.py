@@ -9,7 +9,6 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import asyncpg
 
@@ -20,7 +19,8 @@ from enlist.model.plan import Node, Plan
 from enlist.settings import HOME
 from enlist.store import outbox, receipts
 from enlist.store.sessions import RESET, Session
-from enlist.transactions.binding import Binding, as_iso, bind, sent_as
+from enlist.transactions.binding import Binding, as_iso, bind
+from enlist.transactions.casts import sent_as
 from enlist.values import Type, Typed
 
 BUDGET_SECONDS = 0.1  # after which the procedure starts no further job
@@ -139,12 +139,10 @@ class Procedure:
         self.lines.append(f"IF {condition} THEN RAISE 'declined'; END IF;")
 
     async def _bind(self, statement: sql.Statement, wants_rows: bool) -> tuple[Binding, str]:
-        words = statement.words
-        selects_into = any(b == "into" and a not in ("insert", "merge") for a, b in pairwise(words))
-        if not statement.is_query or selects_into or _TELLTALES.intersection(words):
+        if not statement.is_query or statement.selects_into or _TELLTALES & {*statement.words}:
             raise Unfit
-        kinds = {name: self.read(name).type for name in statement.references}
-        binding = await bind(self.session, statement, kinds, wants_rows)
+        values = {name: Typed(self.read(name).type, None) for name in statement.references}
+        binding = await bind(self.session, statement, values, wants_rows)
         return binding, binding.render(lambda name: self.slots[name].name)
 
     async def execute(self, statement: sql.Statement, count: str | None = None) -> None:

@@ -16,7 +16,7 @@ from enlist.store import checkpoints, receipts
 from enlist.store.sessions import RESET, ROLLBACK_SECONDS, Session
 from enlist.transactions import two_phase
 from enlist.transactions.explain import explain
-from enlist.values import to_json
+from enlist.values import checked_json
 
 if TYPE_CHECKING:
     from enlist.transactions.journal import Journal
@@ -154,6 +154,6 @@ class Transaction:
 
 def _json(data: Any, what: str) -> str:
     try:
-        return to_json(data).decode()
-    except (TypeError, ValueError, RecursionError) as error:
+        return checked_json(data).decode()
+    except ValueError as error:
         raise TaskError(f"{what} holds a value that cannot be stored: {error}.") from None
