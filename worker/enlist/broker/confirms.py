@@ -33,6 +33,11 @@ class _Wave:
     unanswered: int
     landed: "asyncio.Future[Exception | None]"
 
+    async def answers(self) -> list[Refused | None]:
+        if error := await self.landed:
+            raise error
+        return self.fates
+
 
 def _where(message: Message) -> str:
     return f'exchange "{message.exchange}" with routing key "{message.routing_key}"'
@@ -52,7 +57,7 @@ class Confirms:
             lambda _: self._end(ConnectionError("the connection was closed"))
         )
 
-    async def send(self, messages: list[Message]) -> list[Refused | None]:
+    def send(self, messages: list[Message]) -> _Wave:
         """No message in flight may have the id of one of these: returns are matched by id."""
         data = [frames.publication(self._number, self._frame_max, message) for message in messages]
         landed = asyncio.get_running_loop().create_future()
@@ -60,9 +65,7 @@ class Confirms:
         self._pending.update({self._sent + 1 + n: (wave, n) for n in range(len(messages))})
         self._sent += len(messages)
         self._tap.write(b"".join(data))
-        if error := await landed:
-            raise error
-        return wave.fates
+        return wave
 
     def _hear(self, index: int, arguments: bytes, header: bytes, _: bytes) -> None:
         if index == frames.RETURN:  # its confirmation follows

@@ -29,10 +29,14 @@ class Publisher:
         self._declared: set[tuple[str, float | None]] = set()
         self._in_flight: dict[str, asyncio.Event] = {}
 
+    @property
+    def _is_connected(self) -> bool:
+        transport = self._connection and self._connection.transport
+        return bool(transport and not transport.connection.is_closed)
+
     async def _open(self) -> tuple[AbstractConnection, Confirms]:
         async with self._opening:
-            transport = self._connection and self._connection.transport
-            if not self._connection or not transport or transport.connection.is_closed:
+            if not (self._connection and self._is_connected):
                 self._channel, self._declared = None, set()
                 self._connection = await connect(self._urls, self._purpose)
             connection = self._connection
@@ -111,8 +115,11 @@ class Publisher:
         return [fates[n] for n in range(len(messages))]
 
     async def _wave(self, messages: list[Message]) -> list[Refused | None]:
+        # Sent first where it can be, so that the broker works while the wait is set up.
+        channel = self._channel if self._is_connected else None
+        sent = channel.send(messages) if channel and channel.is_open else None
         try:
-            fates = await self._bounded(lambda _, confirms: confirms.send(messages))
+            fates = await self._bounded(lambda _, opened: (sent or opened.send(messages)).answers())
         except ChannelClosed as refusal:
             # Only sending each message alone can tell which one did it.
             if len(messages) == 1:

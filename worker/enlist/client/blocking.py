@@ -4,18 +4,18 @@ Rows are read, and the caller's connection is used, only in the caller's thread,
 and most drivers want them.
 """
 
+import asyncio
 import inspect
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self, TypeVar
 
-import anyio
-from anyio.from_thread import BlockingPortal
+import uvloop
 
 from enlist.client import drivers
 from enlist.client.asynchronous import AsyncClient, AsyncJob, Duration
@@ -34,7 +34,7 @@ class Job:
     id: str
     _digest: bytes | None = field(default=None, repr=False)
 
-    def _ask(self, method: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+    def _ask(self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
         return _wait(
             self._client._start(lambda c: method(AsyncJob(c, self.id, self._digest), *arguments))
         )
@@ -57,25 +57,25 @@ def _wait(future: Future[T]) -> T:
 
 
 class _Loop:
-    """One process's thread and connections. A forked child inherits no thread, so makes its own."""
+    """One process's thread and connections. A forked child inherits no thread, so makes its own.
+
+    anyio's portal would do, but it wakes each thread once more for every call.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.pid, self.client = os.getpid(), AsyncClient(settings=settings)
-        opened: Future[BlockingPortal] = Future()
-
-        async def serve() -> None:
-            async with self.client, BlockingPortal() as portal:
-                opened.set_result(portal)
-                await portal.sleep_until_stopped()
-
-        # In a forked child, start_blocking_portal would wait at exit for the parent's thread.
-        self._thread = threading.Thread(target=anyio.run, args=[serve], daemon=True)
+        self.loop, self._closing = uvloop.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
-        self.portal = opened.result()
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._closing.wait())
+            runner.run(self.client.close())
 
     def close(self) -> None:
         if self.pid == os.getpid():
-            self.portal.call(self.portal.stop, True)
+            self.loop.call_soon_threadsafe(self._closing.set)
             self._thread.join()
 
 
@@ -99,12 +99,12 @@ class Client:
         self._loop: _Loop | None = None
         self._stop: Callable[[], object] = lambda: None
 
-    def _start(self, call: Callable[[AsyncClient], Awaitable[T]]) -> Future[T]:
+    def _start(self, call: Callable[[AsyncClient], Coroutine[Any, Any, T]]) -> Future[T]:
         with self._lock:
             if not self._loop or self._loop.pid != os.getpid():
                 self._loop = _Loop(self._model._settings)
                 self._stop = weakref.finalize(self, self._loop.close)
-            return self._loop.portal.start_task_soon(call, self._loop.client)
+            return asyncio.run_coroutine_threadsafe(call(self._loop.client), self._loop.loop)
 
     def submit(
         self,
