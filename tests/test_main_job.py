@@ -9,6 +9,7 @@ from decimal import Decimal
 
 import pytest
 
+from tests.mishaps import HALT, halted
 from tests.project import eventually
 
 TABLES = """
@@ -309,3 +310,36 @@ async def test_slow_jobs_on_one_row_take_turns_instead_of_using_up_their_attempt
     await project.publish(*({"id": n, "package": "bump"} for n in range(16)))
     await project.burst()
     assert await project.column("SELECT n FROM counter") == [16]
+
+
+async def test_jobs_that_follow_each_other_on_one_connection_stay_apart(project):
+    """Each commit also begins the next job, which may be a copy, or follow one that failed."""
+    await project.db.execute("""
+        CREATE TABLE seen (n int, state text);
+        CREATE TABLE taken (n int UNIQUE DEFERRABLE INITIALLY DEFERRED);
+        INSERT INTO taken SELECT generate_series(0, 400, 7)
+    """)
+    package = """
+        retry: {attempts: 1}
+        parameters: {n: int}
+        tasks:
+          - sql: |
+              INSERT INTO seen SELECT :n, concat_ws(' ', current_setting('work_mem'),
+                  current_setting('transaction_isolation'),
+                  current_setting('transaction_read_only'))
+          - sql: INSERT INTO taken VALUES (:n)
+          - sql: SET work_mem = '5MB'; SET default_transaction_read_only = on
+          - sql: SELECT 1 / (:n % 11)
+    """
+    project.write("step", package)
+    project.write("halt.py", HALT)
+    numbers = [n for n in range(400) for _ in range(1 + (n % 5 == 0))]
+    await project.publish(*({"id": n, "package": "step", "parameters": {"n": n}} for n in numbers))
+    chained = {"HALT_AFTER": "COMMIT; BEGIN ISOLATION LEVEL"}
+    await (await halted(await project.start("worker", "--concurrency", 1, env=chained))).kill()
+    await project.burst("--concurrency", 1)
+    fine = [n for n in range(400) if n % 7 and n % 11]
+    assert await project.column("SELECT n FROM seen ORDER BY n") == fine
+    assert await project.column("SELECT DISTINCT state FROM seen") == ["4MB serializable off"]
+    dead = await project.column("SELECT job_id::int FROM enlist.dead_letters ORDER BY 1")
+    assert dead == sorted(set(range(400)) - set(fine))

@@ -17,6 +17,7 @@ from enlist.model.package import Package, RetryPolicy
 from enlist.model.plan import Plan
 from enlist.runtime.policy import UNKNOWN
 from enlist.store.dead_letters import DeadLetter
+from enlist.transactions.transaction import Opening
 from enlist.values import Plain, Typed, from_json, literal, to_json
 
 _BROKER_REASONS = {
@@ -38,6 +39,13 @@ class Arrival:
     obstacle: Failure | None = None  # why its next attempt fails without running
     is_mapped: bool = False
     is_new: bool = False  # as far as is known, the job has no receipt
+    opening: Opening | None = None
+
+    def give_back(self) -> None:
+        """Does nothing if it is settled."""
+        if self.opening:
+            self.opening.drop()
+        self.delivery.give_back()
 
     @property
     def policy(self) -> RetryPolicy:

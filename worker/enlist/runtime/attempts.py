@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID, uuid4
@@ -20,8 +21,9 @@ from enlist.settings import Settings
 from enlist.store import checkpoints, exclusive
 from enlist.store.receipts import Receipt
 from enlist.store.sessions import Databases
-from enlist.transactions.journal import Journal
+from enlist.transactions.journal import Journal, NextJob
 from enlist.transactions.locks import JobLocks
+from enlist.transactions.transaction import Opening
 
 MAX_TREE_TASKS = 500
 
@@ -84,6 +86,8 @@ class Runner:
         variables: Variables,
         receipt: Receipt | None,
         is_alone: bool = False,
+        opening: Opening | None = None,
+        next_job: NextJob = nullcontext,
     ) -> Attempt:
         """Run the package. Without a `receipt`, the job is taken to be new, or `Claimed` is raised.
 
@@ -103,6 +107,8 @@ class Runner:
             self.on_progress,
             self.on_sent,
             self._reruns[job.package],
+            opening,
+            next_job,
         )
         run = Run(job, number, is_alone or package.retry.is_last(number), journal)
         return Attempt(await run.execute(plan, variables), plan, run)

@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from enlist import tracing
 from enlist.runtime.arrivals import Arrival
 from enlist.runtime.attempts import Runner
 from enlist.runtime.batch import MAX_JOB_BYTES, Batcher
 from enlist.runtime.tally import Tally
+from enlist.transactions.transaction import Opening
 
 
 class Backlog:
@@ -34,6 +36,9 @@ class Backlog:
 
     def _push(self, item: Arrival | Batcher) -> None:
         self._ready.append(item)
+        self._wake_slot()
+
+    def _wake_slot(self) -> None:
         if self._idle and not (slot := self._idle.pop()).cancelled():
             slot.set_result(None)
 
@@ -51,6 +56,23 @@ class Backlog:
             self._idle.append(slot := asyncio.get_running_loop().create_future())
             await slot
         return self._ready.popleft()
+
+    @contextmanager
+    def lend_next(self, before: Arrival) -> Iterator[Opening | None]:
+        """The first in line, if it is new and of the same package. It then returns to the front."""
+        first = self._ready[0] if self._ready else None
+        if not isinstance(first, Arrival) or not first.is_new or first.opening:
+            first = None
+        if not (first and first.job and first.plan is before.plan and first.queue == before.queue):
+            yield None
+            return
+        self._ready.popleft()
+        first.opening = Opening(first.job)
+        try:
+            yield first.opening
+        finally:
+            self._ready.appendleft(first)
+            self._wake_slot()
 
     def __iter__(self) -> Iterator[Arrival]:
         for item in self._ready:
@@ -71,7 +93,7 @@ class Backlog:
                 item.delivery.subscription.is_fixed and not everything
             ):
                 return True
-            item.delivery.give_back()
+            item.give_back()
             return False
 
         self._ready = deque(filter(keep, self._ready))

@@ -22,8 +22,11 @@ class _Queue:
         self.limit, self.used = limit, 0
         self._waiters: deque[tuple[int, asyncio.Future[None]]] = deque()
 
+    def admits(self, weight: int) -> bool:
+        return not self._waiters and self.used + weight <= self.limit
+
     async def enter(self, weight: int) -> None:
-        if not self._waiters and self.used + weight <= self.limit:
+        if self.admits(weight):
             self.used += weight
             return
         admitted = asyncio.get_running_loop().create_future()
@@ -86,6 +89,7 @@ class Solitude:
     def __init__(self, most: int) -> None:
         queue = _Queue(most)
         self._passes = {False: _Pass(queue, 1), True: _Pass(queue, most)}
+        self.admits = queue.admits
 
     def __call__(self, is_alone: bool) -> "_Pass":
         return self._passes[is_alone]

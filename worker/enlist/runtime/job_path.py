@@ -7,7 +7,7 @@ outbox has stored a copy of it. Until then it is held, so a crash at any line le
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import assert_never
 
@@ -21,12 +21,14 @@ from enlist.errors import Claimed, EnlistError, Interrupted, Lost, Outage
 from enlist.job import Job, Message
 from enlist.runtime.arrivals import Arrival
 from enlist.runtime.attempts import Attempt, Runner
+from enlist.runtime.backlog import Backlog
 from enlist.runtime.gates import Outages, Solitude, Throttle
 from enlist.runtime.policy import DEATHS_ALONE, UNKNOWN, Action, Decision, decide
 from enlist.runtime.tally import Tally
 from enlist.store import dead_letters, outbox, receipts
 from enlist.store.receipts import Receipt
 from enlist.transactions import recovery
+from enlist.transactions.transaction import Opening
 from enlist.values import duration
 
 log = logging.getLogger("enlist")
@@ -45,6 +47,7 @@ class JobPath:
     outages: Outages
     solitude: Solitude
     throttles: dict[str, Throttle]
+    backlog: Backlog
     is_stopping: Callable[[], bool]
     _refused_until: float = field(default=0, init=False)
     _first_used: dict[tuple[str, float | None], float] = field(default_factory=dict, init=False)
@@ -150,7 +153,15 @@ class JobPath:
         assert plan
         variables = arrival.variables or plan.package.bind(job.parameters)
         is_marked = bool(receipt and (receipt.deaths or arrival.delivery.is_redelivered))
-        async with self.throttles[job.package], self.solitude(bool(receipt and receipt.deaths)):
+        throttle = self.throttles[job.package]
+
+        def next_job() -> AbstractContextManager[Opening | None]:
+            is_clear = not receipt and throttle.admits(0) and self.solitude.admits(0)
+            return self.backlog.lend_next(arrival) if is_clear else nullcontext()
+
+        if arrival.opening and not (throttle.admits(1) and self.solitude.admits(1)):
+            arrival.opening.drop()  # no transaction stays open while its job waits
+        async with throttle, self.solitude(bool(receipt and receipt.deaths)):
             if self.is_stopping():
                 raise Claimed
             started, is_done = time.monotonic(), False
@@ -158,7 +169,9 @@ class JobPath:
                 if is_marked:
                     await self._mark(job, is_running=True)
                 with tracing.job_span(job.package, job.id, headers):
-                    attempt = await self.runner.attempt(job, plan, variables, receipt)
+                    attempt = await self.runner.attempt(
+                        job, plan, variables, receipt, False, arrival.opening, next_job
+                    )
                     if attempt.failure:
                         tracing.mark_failed(attempt.failure.error)
                 is_done = not attempt.failure

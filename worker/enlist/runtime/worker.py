@@ -64,7 +64,7 @@ class Worker:
         self._backlog = Backlog(self.runner, self.tally, self.queues)
         self._path = JobPath(
             *(self.runner, self.publisher, self.name, self.queues, self.tally, self.outages),
-            *(Solitude(settings.concurrency), throttles, self._stop.is_set),
+            *(Solitude(settings.concurrency), throttles, self._backlog, self._stop.is_set),
         )
 
     @property
@@ -137,8 +137,7 @@ class Worker:
             finally:
                 self.running -= 1
                 if isinstance(item, Arrival):
-                    # Giving it back does nothing if it is settled.
-                    self._backlog.add(item) if is_kept else item.delivery.give_back()
+                    self._backlog.add(item) if is_kept else item.give_back()
                 else:
                     self._backlog.close_lane(item)
 

@@ -103,6 +103,12 @@ class Session(Connection):
     def prepare(self, *args: Any, **options: Any) -> Any:
         return self.watched(Connection.prepare(self, *args, **options))
 
+    def forget_job(self) -> None:
+        self.released_at = time.monotonic()
+        self.last_error = self.self_blocked = None
+        self.encloses = ()
+        self.tasks.clear()
+
     def is_lost(self, error: BaseException) -> bool:
         """Whether `error`, raised while this session was in use, means that it has gone."""
         # The server says why it ends a session just before it closes the socket.
@@ -187,10 +193,7 @@ class Database:
         if session.is_closed():
             self.trim(0, keep=0)  # whatever cut this one has most likely cut the others
         elif not (session.is_spoiled or session.waiting_since or session.is_in_transaction()):
-            session.released_at = time.monotonic()
-            session.last_error = session.self_blocked = None
-            session.encloses = ()
-            session.tasks.clear()
+            session.forget_job()
             self._idle.append(session)
             return
         self.dropped.append((session.pid, session.opened_at))

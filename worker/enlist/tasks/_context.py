@@ -71,7 +71,10 @@ class Context:
         self.job_id: str = step.run.job.id
         self.attempt: int = step.run.attempt
         self.scheduled_at: datetime | None = step.run.job.scheduled_at
-        self.db = Connection(self, None)
+
+    @property
+    def db(self) -> "Connection":
+        return Connection(self, None)  # kept here, it would make a cycle for the collector
 
     @property
     def idempotency_key(self) -> str:

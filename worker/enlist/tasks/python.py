@@ -164,7 +164,7 @@ class Python(Task):
             with suppress(RuntimeError):  # the worker has gone meanwhile
                 loop.call_soon_threadsafe(finish, result, failure)
 
-        task = loop.create_task(in_task()) if self.target.is_async else None
+        task = asyncio.Task(in_task(), loop=loop) if self.target.is_async else None
         if not task:
             _threads.start(partial(contextvars.copy_context().run, in_thread))
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +14,11 @@ from enlist.store import checkpoints
 from enlist.store.sessions import Databases
 from enlist.transactions import recovery
 from enlist.transactions.access import Access
-from enlist.transactions.transaction import Transaction
+from enlist.transactions.transaction import Opening, Transaction
 from enlist.values import from_json, to_json
+
+# Lends a waiting job of the same package to a commit, if that job will run straight after it.
+NextJob = Callable[[], AbstractContextManager[Opening | None]]
 
 
 @dataclass(slots=True)
@@ -29,6 +33,8 @@ class Journal:
     on_progress: Callable[[str, int, int | None], None]  # a task's label, its work done and in all
     on_sent: Callable[[], None]  # outbox rows have committed
     reruns: asyncio.Lock
+    opening: Opening | None
+    next_job: NextJob
     _notes: dict[str, Checkpoint] = field(default_factory=dict)
     _flushing: asyncio.Lock | None = None
 

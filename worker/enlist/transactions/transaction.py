@@ -4,12 +4,14 @@ It always claims its receipt or checkpoint on home before any work, and commits 
 """
 
 import asyncio
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import anyio
 import asyncpg
 
 from enlist.errors import Claimed, Conflict, Lost, TaskError
+from enlist.job import Job
 from enlist.model.plan import Node
 from enlist.settings import HOME
 from enlist.store import checkpoints, receipts
@@ -31,8 +33,29 @@ PREPARE_CLAIMS = f"""
 """
 # COMMIT of an aborted transaction succeeds, having rolled back; the RESET before it raises.
 COMMIT = f"RESET synchronous_commit; COMMIT; {RESET}"
+# The reset must commit by itself, or a BEGIN after it would take it into the next transaction.
+COMMIT_BEFORE = f"RESET synchronous_commit; COMMIT; BEGIN; {RESET}; COMMIT"
 # After an error of these classes, a commit may have happened all the same.
 _UNSURE = ("08", "53", "55", "57", "58", "XX")
+
+
+@dataclass(slots=True)
+class Opening:
+    """A new job's transaction, begun in the round trip that commits the job before it."""
+
+    job: Job
+    session: Session | None = None
+    is_claimed: bool = False
+
+    def drop(self) -> None:
+        if session := self.session:
+            self.session = None
+            session.database.release(session)  # which ends it, and so the transaction
+
+
+def _claim_job(job: Job) -> str:
+    values = job.id.encode().hex(), job.digest.hex(), job.package.encode().hex()
+    return "enlist_claim_job('{}', '{}', '{}')".format(*values)
 
 
 class Transaction:
@@ -57,16 +80,20 @@ class Transaction:
             await (await self._acquire(name)).execute(f"BEGIN ISOLATION LEVEL {self.node.level}")
         return self.sessions[name]
 
-    async def _acquire(self, name: str) -> Session:
+    async def _acquire(self, name: str, begun: Session | None = None) -> Session:
         assert not self.has_ended
-        session = self.sessions[name] = await self.journal.databases[name].acquire()
+        session = self.sessions[name] = begun or await self.journal.databases[name].acquire()
         session.encloses = self.encloses
         return session
 
     async def begin(self) -> None:
-        home = await self._acquire(HOME)
+        opening, self.journal.opening = self.journal.opening, None
+        home = await self._acquire(HOME, opening.session if opening else None)
         try:
-            is_claimed = await self._claim(home)
+            if opening and opening.session:
+                is_claimed, opening.session = opening.is_claimed, None
+            else:
+                is_claimed = await self._claim(home)
         except (asyncpg.SerializationError, asyncpg.LockNotAvailableError):
             is_claimed = False  # another copy got there first
         except Exception as error:
@@ -88,8 +115,7 @@ class Transaction:
                 f"enlist_claim_checkpoint('{job.id.encode().hex()}', '{self.path.encode().hex()}')"
             )
         elif not self.path and self.journal.is_new:
-            values = job.id.encode().hex(), job.digest.hex(), job.package.encode().hex()
-            claim = "enlist_claim_job('{}', '{}', '{}')".format(*values)
+            claim = _claim_job(job)
         else:
             await home.execute(begin)
             return bool(self.path) or await receipts.claim_pending(home, job)
@@ -122,7 +148,7 @@ class Transaction:
     async def _commit(self, home: Session, sessions: list[Session]) -> None:
         try:
             if len(sessions) == 1:
-                await home.execute(COMMIT)
+                await self._commit_alone(home)
             else:
                 await two_phase.commit(
                     self.journal.databases, self.journal.job.id, self.sessions, COMMIT
@@ -136,6 +162,20 @@ class Transaction:
         while self.sessions:
             session = self.sessions.popitem()[1]
             session.database.release(session)
+
+    async def _commit_alone(self, home: Session) -> None:
+        if self.path or home.is_spoiled:
+            await home.execute(COMMIT)
+            return
+        with self.journal.next_job() as opening:
+            if not opening:
+                await home.execute(COMMIT)
+                return
+            # An error of the next job's claim is taken for this commit's, and the receipt tells.
+            begin = f"BEGIN ISOLATION LEVEL {self.node.level}; EXECUTE {_claim_job(opening.job)}"
+            opening.is_claimed = await home.execute(f"{COMMIT_BEFORE}; {begin}") == "INSERT 0 1"
+            opening.session = self.sessions.pop(HOME)
+            home.forget_job()
 
     async def rollback(self) -> None:
         self.has_ended = True
