@@ -205,8 +205,15 @@ async def test_a_list_is_an_array_or_jsonb_whatever_its_items(project):
             assert await evaluate(project, query, **order) == len([*filter(None, items)]), items
         length = await evaluate(project, "SELECT jsonb_array_length(:order.ids)", **order)
         assert length == len(items)
-    query = "SELECT count(*) FROM (VALUES (1)) AS t (n) WHERE n IN (SELECT unnest(:order.ids))"
-    assert await evaluate(project, query, order=("json", {"ids": []})) == 0
+    assert await evaluate(project, "SELECT :t ->> 0", t=("text[]", ["a"])) == "a"
+    query = "SELECT jsonb_array_length(:order.tags)"
+    assert await evaluate(project, query, order=("json", {"tags": ["a"]})) == 1
+    empties = ("json", {name: [] for name in "abcd"})
+    for rows in (
+        "unnest(:o.a, :o.b, :o.c, :o.d) AS t (a, b, c, d) WHERE a + b + c = d",
+        "unnest(:o.a, :o.b, :o.c) AS t (a, b, c) WHERE a + c = length(b)",
+    ):
+        assert await evaluate(project, f"SELECT count(*) FROM {rows}", o=empties) == 0
 
 
 async def test_rows_that_nobody_reads_are_computed_and_counted_but_not_decoded(things):

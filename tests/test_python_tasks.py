@@ -390,13 +390,14 @@ async def test_a_result_that_json_cannot_hold_fails_and_is_not_stored_as_null(sh
         await run(shop)
 
 
-async def test_a_task_that_swallows_an_outage_commits_nothing(shop):
-    source = """
+@pytest.mark.parametrize("swallowed", ["Exception", ""])
+async def test_an_outage_stands_whatever_the_task_makes_of_it(shop, swallowed):
+    source = f"""
         @enlist.package
         async def job(ctx):
             await ctx.db.execute("INSERT INTO seen VALUES (1)")
-            with contextlib.suppress(Exception):
-                await ctx.connection("away")
+            with contextlib.suppress({swallowed}):
+                await asyncio.gather(ctx.connection("away"), ctx.db.execute("SELECT pg_sleep(9)"))
     """
     define(shop, source)
     shop.env["ENLIST_CONNECTION_AWAY"] = shop.env["ENLIST_DATABASE_URL"] + "_absent"

@@ -103,10 +103,10 @@ class Python(Task):
             result = None  # whatever the task made of the interruption, it is not at fault
         finally:
             was_busy = context.revoke()
-        if was_busy:
-            raise TaskError(f"{self.python} returned with a query still running. Await it.")
         if context.refusal:
             raise context.refusal
+        if was_busy:
+            raise TaskError(f"{self.python} returned with a query still running. Await it.")
         for session in step.db.sessions():
             if session.last_error:  # raises if the error was swallowed outside a savepoint
                 await session.execute("SELECT")

@@ -17,7 +17,7 @@ from enlist.transactions.casts import BASE_TYPE, LISTED, choose, server_type
 from enlist.values import Type, Typed, as_text, checked_json, from_json, to_json
 
 MAX_CACHED = 1000
-MAX_READINGS = 32
+MAX_READINGS = 125  # every mix of three empty lists
 # A cast chosen for a column outlives a change of that column's type, and may then truncate.
 CAST_SECONDS = 5
 
@@ -53,6 +53,15 @@ def _forms(typed: Typed) -> tuple[Type, ...]:
     if all(item is None for item in value):
         return "json", "text[]", "int[]", "uuid[]", "date[]"
     return ("json",) if any(isinstance(item, list | dict) for item in value) else ("json", "text[]")
+
+
+def _readings(values: dict[str, Typed]) -> list[dict[str, Type]]:
+    """A form for each value. One statement's lists mostly need the same, so that is tried first."""
+    forms = [_forms(typed) for typed in values.values()]
+    ranks = range(max(map(len, forms)))
+    found = [tuple(each[min(rank, len(each) - 1)] for each in forms) for rank in ranks]
+    found += [kinds for kinds in islice(product(*forms), MAX_READINGS) if kinds not in found]
+    return [dict(zip(values, kinds, strict=True)) for kinds in found]
 
 
 def to_server(typed: Typed) -> Any:
@@ -128,9 +137,7 @@ def _numbered(statement: Statement) -> Callable[[str], str]:
 async def bind(
     session: Session, statement: Statement, values: dict[str, Typed], wants_rows: bool
 ) -> Binding:
-    forms = islice(product(*map(_forms, values.values())), MAX_READINGS)
-    readings = [dict(zip(values, kinds, strict=True)) for kinds in forms]
-    kinds, casts = await choose(session, statement, readings) if values else ({}, [])
+    kinds, casts = await choose(session, statement, _readings(values)) if values else ({}, [])
     numbered = _numbered(statement)
     pairs = zip(statement.references, casts, strict=True)
     prepared = await session.prepare(statement.render([f"({numbered(n)}{c})" for n, c in pairs]))

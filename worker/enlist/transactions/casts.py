@@ -129,6 +129,8 @@ class _Negotiation:
         for candidate, is_shared in dict.fromkeys(self.candidates()):
             try:
                 casts = await self.probe(list(candidate), is_shared)
+                if "::text[]" in casts:  # untyped, a list also passes where only jsonb will do
+                    await self.probe(casts)
                 break
             except asyncpg.SyntaxOrAccessError as error:
                 errors.append(error)

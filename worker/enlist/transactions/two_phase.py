@@ -15,12 +15,12 @@ from enlist.store import decisions
 from enlist.store.sessions import RESET, Database, Databases, Session
 from enlist.transactions import recovery
 
-# A write to a foreign table takes no transaction id. Reading pg_locks is costly, so it comes last.
-HAS_WRITTEN = """
-    SELECT CASE WHEN pg_current_xact_id_if_assigned() IS NOT NULL THEN true
-                WHEN NOT EXISTS (SELECT FROM pg_foreign_table) THEN false
-                ELSE EXISTS (SELECT FROM pg_locks JOIN pg_foreign_table ON ftrelid = relation
-                             WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock') END
+HAS_WRITTEN = "SELECT pg_current_xact_id_if_assigned() IS NOT NULL"
+# Such a write takes no transaction id. Reading pg_locks is costly, so it comes last.
+HAS_WRITTEN_FOREIGN = """
+    SELECT CASE WHEN EXISTS (SELECT FROM pg_foreign_table) THEN EXISTS (
+        SELECT FROM pg_locks JOIN pg_foreign_table ON ftrelid = relation
+        WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock') END
 """
 # Only the role that prepared a transaction may finish it, so a task's SET ROLE must end first.
 PREPARE = (
@@ -44,7 +44,11 @@ async def commit(
     """`plain` is the statement that commits one session by itself."""
     home = sessions[HOME]
     others = [session for session in sessions.values() if session is not home]
-    writers = [session for session in others if await session.fetchval(HAS_WRITTEN)]
+    writers = [
+        session
+        for session in others
+        if await session.fetchval(HAS_WRITTEN) or await session.fetchval(HAS_WRITTEN_FOREIGN)
+    ]
     if writers:
         await _decide(databases, job_id, home, writers, plain)
     else:
