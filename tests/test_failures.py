@@ -213,10 +213,12 @@ async def test_a_timeout_costs_an_attempt_and_a_delay_goes_through_a_retry_queue
 
 async def test_duplicates_of_a_failing_job_wait_out_its_delay_and_use_up_no_attempt(shop):
     shop.write("fails", "retry: {attempts: 2, delays: [1h]}\ntasks: [{sql: SELECT 1 / 0}]")
-    await shop.worker()
-    await shop.publish(*[{"id": "a", "package": "fails"}] * 3)
-    await eventually(lambda: shop.ready(".retry.1h"), 3)
-    assert await shop.column("SELECT attempts FROM enlist.receipts") == [1]
+    await shop.worker(env={"ENLIST_FAST_PATH": "false"})
+    # So many that some copies meet, each taking itself for the first attempt.
+    ids = ["a", *map(str, range(99))]
+    await shop.publish(*[{"id": id, "package": "fails"} for id in ids for _ in range(3)])
+    await eventually(lambda: shop.ready(".retry.1h"), 300)
+    assert await shop.column("SELECT DISTINCT attempts FROM enlist.receipts") == [1]
     await shop.db.execute("UPDATE enlist.receipts SET changed_at = changed_at - interval '1h'")
     await shop.submit("fails", id="a")
     await eventually(lambda: shop.column(LETTERS), ["a: attempts_used_up"])

@@ -194,7 +194,8 @@ class JobPath:
         details = attempt.details(self.name) | {"reason": failure.reason}
         async with self.runner.databases.home.transaction() as db:
             count = number = await receipts.record_attempt(db, job, details)
-            if count is None:  # another copy has decided the job meanwhile
+            # Meanwhile, another copy may have decided the job, or have counted this same attempt.
+            if count is None or (attempt.run and count != attempt.run.attempt):
                 raise Claimed
             if failure.reason == UNKNOWN:
                 count = await receipts.count_attempts(db, job.id, UNKNOWN)
