@@ -9,6 +9,7 @@ import threading
 import uuid
 from dataclasses import replace
 from decimal import Decimal
+from queue import SimpleQueue
 
 import pytest
 from anyio import to_thread
@@ -19,7 +20,7 @@ from enlist.client.lines import read_lines
 from enlist.job import MAX_BODY_BYTES
 from enlist.settings import Settings
 from enlist.tasks import load_packages
-from tests.project import eventually
+from tests.project import PATIENCE, eventually
 
 RECORD = """
     isolation: read_committed
@@ -162,6 +163,33 @@ async def test_a_blocking_client_serves_threads_and_forks_and_need_not_be_closed
     )
     assert (ended.returncode, ended.stderr) == (0, "")
     await eventually(shop.ready, 11)
+
+
+async def test_a_blocking_wait_ends_on_ctrl_c_and_when_its_client_is_closed(shop, monkeypatch):
+    began, ended = threading.Event(), threading.Event()
+
+    async def never(*_):
+        began.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    class Interrupted(SimpleQueue):
+        def get(self):
+            began.wait(PATIENCE)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("enlist.client.asynchronous.AsyncJob.result", never)
+    with enlist.Client(shop.env["ENLIST_BROKER_URL"]) as client:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("enlist.client.blocking.SimpleQueue", Interrupted)
+            client.job("a").result()
+        assert ended.wait(PATIENCE)
+        began.clear()
+        threading.Thread(target=lambda: began.wait(PATIENCE) and client.close()).start()
+        with pytest.raises(enlist.Unreachable, match="closed during the call"):
+            client.job("a").result()
 
 
 async def test_a_delayed_job_waits_in_the_database_and_a_cancelled_one_never_runs(shop, client):

@@ -10,20 +10,21 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self, TypeVar
+from queue import SimpleQueue
+from typing import Any, Generic, Self, TypeAlias, TypeVar, cast
 
 import uvloop
 
 from enlist.client import drivers
 from enlist.client.asynchronous import AsyncClient, AsyncJob, Duration
 from enlist.client.batches import Id, IdRule, Row, batches, constant, prepare
-from enlist.errors import InputError
+from enlist.errors import InputError, Unreachable
 from enlist.settings import Settings
 
 T = TypeVar("T")
+Action: TypeAlias = Callable[[AsyncClient], Coroutine[Any, Any, T]]
 
 
 @dataclass(slots=True)
@@ -35,9 +36,9 @@ class Job:
     _digest: bytes | None = field(default=None, repr=False)
 
     def _ask(self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
-        return _wait(
-            self._client._start(lambda c: method(AsyncJob(c, self.id, self._digest), *arguments))
-        )
+        return self._client._start(
+            lambda client: method(AsyncJob(client, self.id, self._digest), *arguments)
+        ).wait()
 
     def status(self) -> dict[str, Any] | None:
         return self._ask(AsyncJob.status)
@@ -49,18 +50,8 @@ class Job:
         return self._ask(AsyncJob.result, timeout)
 
 
-def _wait(future: Future[T]) -> T:
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # after Ctrl-C
-
-
 class _Loop:
-    """One process's thread and connections. A forked child inherits no thread, so makes its own.
-
-    anyio's portal would do, but it wakes each thread once more for every call.
-    """
+    """One process's thread and connections. A forked child inherits no thread, so makes its own."""
 
     def __init__(self, settings: Settings) -> None:
         self.pid, self.client = os.getpid(), AsyncClient(settings=settings)
@@ -77,6 +68,39 @@ class _Loop:
         if self.pid == os.getpid():
             self.loop.call_soon_threadsafe(self._closing.set)
             self._thread.join()
+
+
+class _Call(Generic[T]):
+    """An action under way on the loop.
+
+    anyio's portal and `run_coroutine_threadsafe` would do, but add a tenth or more to a submit.
+    """
+
+    def __init__(self, on: _Loop, action: Action[T]) -> None:
+        self._on = on
+        self._outcome: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
+        on.loop.call_soon_threadsafe(self._begin, action)
+
+    def _begin(self, action: Action[T]) -> None:
+        self._task = self._on.loop.create_task(self._run(action))
+
+    async def _run(self, action: Action[T]) -> None:
+        try:
+            self._outcome.put((await action(self._on.client), None))
+        except asyncio.CancelledError:
+            self._outcome.put((None, Unreachable("The client was closed during the call.")))
+        except Exception as error:
+            self._outcome.put((None, error))
+
+    def wait(self) -> T:
+        try:
+            result, error = self._outcome.get()
+        except BaseException:  # such as Ctrl-C
+            self._on.loop.call_soon_threadsafe(lambda: self._task.cancel())
+            raise
+        if error:
+            raise error
+        return cast(T, result)
 
 
 class Client:
@@ -99,12 +123,12 @@ class Client:
         self._loop: _Loop | None = None
         self._stop: Callable[[], object] = lambda: None
 
-    def _start(self, call: Callable[[AsyncClient], Coroutine[Any, Any, T]]) -> Future[T]:
+    def _start(self, action: Action[T]) -> _Call[T]:
         with self._lock:
             if not self._loop or self._loop.pid != os.getpid():
                 self._loop = _Loop(self._model._settings)
                 self._stop = weakref.finalize(self, self._loop.close)
-            return asyncio.run_coroutine_threadsafe(call(self._loop.client), self._loop.loop)
+            return _Call(self._loop, action)
 
     def submit(
         self,
@@ -136,13 +160,13 @@ class Client:
         for batch in batches(package, messages, self._model._queue(queue), delay):
             if connection is None:
                 if last:
-                    _wait(last)
+                    last.wait()
                 last = self._start(partial(AsyncClient._store, batch=batch))
             elif inspect.iscoroutine(unsent := drivers.enqueue(connection, batch)):
                 unsent.close()
                 raise InputError("That connection is asynchronous. Use enlist.AsyncClient with it.")
         if last:
-            _wait(last)
+            last.wait()
         return jobs
 
     def job(self, id: Id) -> Job:
