@@ -183,6 +183,7 @@ async def test_what_cannot_become_a_job_is_kept_byte_for_byte_and_the_rest_run(s
         body(1.5): "unreadable",
         body("x" * 256): "unreadable",
         body("deep", "[" * 100_000 + "]" * 100_000): "unreadable",
+        body("deep and long", "[" * 70 + " " * 9000 + "]" * 70): "unreadable",
         body("large", '"' + "x" * wire.MAX_BODY_BYTES + '"'): "unreadable",
         b'{"id": "no package"}': "unreadable",
         b'{"id": "list", "package": "note", "parameters": [1]}': "unreadable",

@@ -92,6 +92,10 @@ def read_id(value: object) -> str:
     return text
 
 
+def _brackets(body: bytes) -> int:
+    return body.count(b"{") + body.count(b"[")
+
+
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
@@ -116,7 +120,8 @@ def read_body(body: bytes) -> Any:
         raise ValueError(too_deep) from None
     except (ValueError, ArithmeticError) as error:
         raise ValueError(f"the body is not JSON in UTF-8 ({error})") from None
-    if body.count(b"{") + body.count(b"[") > MAX_NESTING and _is_too_deep(document):
+    # Counting brackets is the quicker test only for a short body.
+    if (len(body) > 4096 or _brackets(body) > MAX_NESTING) and _is_too_deep(document):
         raise ValueError(too_deep)
     return document
 
@@ -162,7 +167,7 @@ def _tick(value: object) -> datetime | None:
 def encode_body(document: object) -> bytes:
     """JSON that a worker would accept. Raises `ValueError` past a limit."""
     body = checked_json(document)
-    if len(body) > MAX_BODY_BYTES or body.count(b"{") + body.count(b"[") > MAX_NESTING:
+    if len(body) > MAX_BODY_BYTES or _brackets(body) > MAX_NESTING:
         read_body(body)
     return body
 
