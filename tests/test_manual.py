@@ -1,6 +1,8 @@
 """The manual's links, and the examples that install Enlist or need more than its own commands."""
 
+import argparse
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -56,6 +58,24 @@ def test_the_campaigns_command_line_is_one_that_it_takes():
     given = campaign.make_context("campaign", arguments).params
     assert f"| Jobs | {given['jobs']:,}," in page.read_text()
     assert f"| Faults | {given['faults']}:" in page.read_text()
+
+
+def test_each_benchmark_is_on_its_page_with_options_that_it_takes(monkeypatch):
+    page = (REPOSITORY / "docs" / "performance.md").read_text()
+    commands = [shlex.split(line) for line in re.findall(r"`(benchmarks\..*?)`", page)]
+    programs = [p for p in REPOSITORY.glob("benchmarks/*.py") if "__main__" in p.read_text()]
+    helpers = {"distance", "produce"}
+    expected = {f"benchmarks.{p.stem}" for p in programs if p.stem not in helpers}
+    assert {command[0] for command in commands} == expected
+
+    parse = argparse.ArgumentParser.parse_args
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", lambda self: sys.exit(parse(self)))
+    monkeypatch.chdir(REPOSITORY)
+    for command in commands:
+        monkeypatch.setattr(sys, "argv", command)
+        with pytest.raises(SystemExit) as stopped:
+            runpy.run_module(command[0], run_name="__main__")
+        assert isinstance(stopped.value.code, argparse.Namespace), command
 
 
 def test_the_guide_lists_the_extras_that_there_are():
