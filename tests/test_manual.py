@@ -74,7 +74,7 @@ def test_each_benchmark_is_on_its_page_with_options_that_it_takes(monkeypatch):
     for command in commands:
         monkeypatch.setattr(sys, "argv", command)
         with pytest.raises(SystemExit) as stopped:
-            runpy.run_module(command[0], run_name="__main__")
+            runpy.run_path(command[0].replace(".", "/") + ".py", run_name="__main__")
         assert isinstance(stopped.value.code, argparse.Namespace), command
 
 
