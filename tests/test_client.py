@@ -165,31 +165,60 @@ async def test_a_blocking_client_serves_threads_and_forks_and_need_not_be_closed
     await eventually(shop.ready, 11)
 
 
-async def test_a_blocking_wait_ends_on_ctrl_c_and_when_its_client_is_closed(shop, monkeypatch):
+@pytest.fixture
+def stuck(monkeypatch):
+    """Calls that never end by themselves, and an event each for their beginning and their end."""
     began, ended = threading.Event(), threading.Event()
 
-    async def never(*_):
+    async def never(*_, **__):
         began.set()
         try:
             await asyncio.Event().wait()
         finally:
             ended.set()
 
+    monkeypatch.setattr("enlist.client.asynchronous.AsyncJob.result", never)
+    monkeypatch.setattr("enlist.client.asynchronous.AsyncClient._store", never)
+    return began, ended
+
+
+@pytest.mark.parametrize("handler_closes", [False, True])
+def test_ctrl_c_ends_a_blocking_call(stuck, monkeypatch, handler_closes):
+    (began, ended), client = stuck, enlist.Client(settings=Settings())
+
     class Interrupted(SimpleQueue):
         def get(self):
-            began.wait(PATIENCE)
+            assert began.wait(PATIENCE)
+            if handler_closes:
+                client.close()
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("enlist.client.asynchronous.AsyncJob.result", never)
-    with enlist.Client(shop.env["ENLIST_BROKER_URL"]) as client:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("enlist.client.blocking.SimpleQueue", Interrupted)
+    monkeypatch.setattr("enlist.client.blocking.SimpleQueue", Interrupted)
+    with client:
+        with pytest.raises(KeyboardInterrupt):
             client.job("a").result()
         assert ended.wait(PATIENCE)
-        began.clear()
-        threading.Thread(target=lambda: began.wait(PATIENCE) and client.close()).start()
-        with pytest.raises(enlist.Unreachable, match="closed during the call"):
-            client.job("a").result()
+
+
+def test_closing_a_client_ends_another_threads_call(stuck):
+    (began, _), client = stuck, enlist.Client(settings=Settings())
+    threading.Thread(target=lambda: began.wait(PATIENCE) and client.close()).start()
+    with pytest.raises(enlist.Unreachable, match="closed during the call"):
+        client.job("a").result()
+
+
+def test_rows_that_raise_leave_no_batch_under_way(stuck):
+    began, ended = stuck
+
+    def rows():
+        yield from [{}] * BATCH_JOBS
+        assert began.wait(PATIENCE)
+        raise LookupError
+
+    with enlist.Client(settings=Settings()) as client:
+        with pytest.raises(LookupError):
+            client.submit_many("record", rows())
+        assert ended.wait(PATIENCE)
 
 
 async def test_a_delayed_job_waits_in_the_database_and_a_cancelled_one_never_runs(shop, client):

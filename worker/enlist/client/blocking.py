@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
@@ -67,7 +68,8 @@ class _Loop:
     def close(self) -> None:
         if self.pid == os.getpid():
             self.loop.call_soon_threadsafe(self._closing.set)
-            self._thread.join()
+            if threading.current_thread() is not self._thread:  # a finalizer runs on any thread
+                self._thread.join()
 
 
 class _Call(Generic[T]):
@@ -92,11 +94,15 @@ class _Call(Generic[T]):
         except Exception as error:
             self._outcome.put((None, error))
 
+    def cancel(self) -> None:
+        with suppress(RuntimeError):  # the client has been closed meanwhile
+            self._on.loop.call_soon_threadsafe(lambda: self._task.cancel())
+
     def wait(self) -> T:
         try:
             result, error = self._outcome.get()
         except BaseException:  # such as Ctrl-C
-            self._on.loop.call_soon_threadsafe(lambda: self._task.cancel())
+            self.cancel()
             raise
         if error:
             raise error
@@ -157,14 +163,20 @@ class Client:
         jobs: list[Job] = []
         messages = prepare(package, rows, id, lambda *job: jobs.append(Job(self, *job)))
         last = None
-        for batch in batches(package, messages, self._model._queue(queue), delay):
-            if connection is None:
-                if last:
-                    last.wait()
-                last = self._start(partial(AsyncClient._store, batch=batch))
-            elif inspect.iscoroutine(unsent := drivers.enqueue(connection, batch)):
-                unsent.close()
-                raise InputError("That connection is asynchronous. Use enlist.AsyncClient with it.")
+        try:
+            for batch in batches(package, messages, self._model._queue(queue), delay):
+                if connection is None:
+                    if last:
+                        last.wait()
+                    last = self._start(partial(AsyncClient._store, batch=batch))
+                elif inspect.iscoroutine(unsent := drivers.enqueue(connection, batch)):
+                    unsent.close()
+                    why = "That connection is asynchronous. Use enlist.AsyncClient with it."
+                    raise InputError(why)
+        except BaseException:
+            if last:
+                last.cancel()
+            raise
         if last:
             last.wait()
         return jobs
