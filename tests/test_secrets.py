@@ -44,7 +44,7 @@ async def test_a_password_appears_nowhere_even_when_a_task_spills_it(project, se
     port, said = free_port(), []
     as_json = await project.worker("--json", "--http", f"127.0.0.1:{port}")
     await project.submit("spill", id="python")
-    await project.submit("refused")
+    await project.submit("refused", id="refused")
     await as_json.logs("waits, at no cost")
     await project.until("SELECT count(*) FROM enlist.dead_letters", 1)
 
@@ -68,6 +68,7 @@ async def test_a_password_appears_nowhere_even_when_a_task_spills_it(project, se
                 said.append(await page.text())
     assert "spilt" in said[3]
     await as_json.stop()
+    await project.enlist("cancel", "refused")  # or a burst that met it would wait with it
 
     await project.submit("spill", id="server")
     said += [as_json.log, console.log, (await project.burst()).text]
