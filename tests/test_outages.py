@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 import pytest
+from yarl import URL
 
 import enlist
 from enlist.broker.publisher import NEW_QUEUE_SECONDS
@@ -185,6 +187,36 @@ async def test_a_commit_is_synchronous_whatever_the_database_or_a_task_says(shop
     await shop.submit("write")
     await shop.burst()
     assert await shop.column("TABLE seen") == ["on", "on"]
+
+
+@pytest.mark.parametrize("passes_last", [False, True])
+async def test_a_submit_cut_off_at_any_step_raises_unreachable(project, passes_last):
+    url, steps_left = URL(project.env["ENLIST_BROKER_URL"]), 0
+
+    async def carry(reader, writer, ends):
+        nonlocal steps_left
+        with suppress(OSError, RuntimeError):  # the other direction has closed both ends
+            while (data := await reader.read(2**16)) and (steps_left := steps_left - 1) > 0:
+                writer.write(data)
+            writer.write(data * passes_last)
+        for end in ends:
+            end.close()
+
+    async def relay(reader, writer):
+        answers, broker = await asyncio.open_connection(url.host, url.port)
+        ends = writer, broker
+        await asyncio.gather(carry(reader, broker, ends), carry(answers, writer, ends))
+
+    await project.submit("declares the queue")
+    async with await asyncio.start_server(relay, url.host, 0) as server:
+        near = str(url.with_port(server.sockets[0].getsockname()[1]))
+        for steps in range(1, 100):
+            steps_left = steps
+            async with enlist.AsyncClient(near, queue=project.queue) as client:
+                with suppress(Unreachable):
+                    await client.submit("write")
+                    break
+    assert 10 < steps < 99
 
 
 async def test_a_worker_consumes_again_after_a_crash_and_after_its_queue_is_deleted(

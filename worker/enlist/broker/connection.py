@@ -43,10 +43,10 @@ async def reaching(urls: str, timeout: float) -> AsyncIterator[None]:
             yield
     except GONE as error:
         raise unreachable(urls, error) from error
-    except asyncio.CancelledError:
-        # aiormq fails the calls on a closed connection with a cancellation that is not ours.
+    except (asyncio.CancelledError, Exception) as error:
+        # aiormq fails a closed connection's calls with a bare Exception, or cancels them.
         task = asyncio.current_task()
-        if task is None or task.cancelling():
+        if type(error) not in (Exception, asyncio.CancelledError) or not task or task.cancelling():
             raise
         raise unreachable(urls, "the connection was closed") from None
 
