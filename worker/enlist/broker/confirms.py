@@ -32,11 +32,11 @@ class _Wave:
     fates: list[Refused | None]
     unanswered: int
     landed: "asyncio.Future[Exception | None]"
+    deadline: float
 
-    async def answers(self) -> list[Refused | None]:
-        if error := await self.landed:
-            raise error
-        return self.fates
+    def land(self, error: Exception | None = None) -> None:
+        if not self.landed.done():
+            self.landed.set_result(error)
 
 
 def _where(message: Message) -> str:
@@ -44,8 +44,10 @@ def _where(message: Message) -> str:
 
 
 class Confirms:
-    def __init__(self, channel: AbstractChannel, tap: frames.Tap) -> None:
-        self._number, self._tap = channel.number, tap
+    def __init__(self, channel: AbstractChannel, tap: frames.Tap, timeout: float) -> None:
+        self._number, self._tap, self._timeout = channel.number, tap, timeout
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
         self._frame_max = channel.connection.connection_tune.frame_max or 2**17
         self._sent = 0
         self._pending: dict[int, tuple[_Wave, int]] = {}
@@ -57,15 +59,27 @@ class Confirms:
             lambda _: self._end(ConnectionError("the connection was closed"))
         )
 
-    def send(self, messages: list[Message]) -> _Wave:
+    async def send(self, messages: list[Message]) -> list[Refused | None]:
         """No message in flight may have the id of one of these: returns are matched by id."""
         data = [frames.publication(self._number, self._frame_max, message) for message in messages]
-        landed = asyncio.get_running_loop().create_future()
-        wave = _Wave(messages, [None] * len(messages), len(messages), landed)
+        landed, deadline = self._loop.create_future(), self._loop.time() + self._timeout
+        wave = _Wave(messages, [None] * len(messages), len(messages), landed, deadline)
         self._pending.update({self._sent + 1 + n: (wave, n) for n in range(len(messages))})
         self._sent += len(messages)
         self._tap.write(b"".join(data))
-        return wave
+        self._timer = self._timer or self._loop.call_at(deadline, self._watch)
+        if error := await landed:
+            raise error
+        return wave.fates
+
+    def _watch(self) -> None:
+        """One timer follows the oldest wave: one for each would slow a single submit down."""
+        self._timer = None
+        if oldest := next(iter(self._pending.values()), None):
+            if oldest[0].deadline <= self._loop.time():
+                self._end(TimeoutError())
+            else:
+                self._timer = self._loop.call_at(oldest[0].deadline, self._watch)
 
     def _hear(self, index: int, arguments: bytes, header: bytes, _: bytes) -> None:
         if index == frames.RETURN:  # its confirmation follows
@@ -94,14 +108,15 @@ class Confirms:
                 f"RabbitMQ did not store a message for {_where(message)}. Is the queue full?"
             )
         wave.unanswered -= 1
-        if not (wave.unanswered or wave.landed.done()):
-            wave.landed.set_result(None)
+        if not wave.unanswered:
+            wave.land()
 
     def _end(self, error: Exception) -> None:
         self.is_open = False
+        if self._timer:
+            self._timer.cancel()
         if self._tap.listeners.get(self._number) == self._hear:
             del self._tap.listeners[self._number]
         for wave, _ in self._pending.values():
-            if not wave.landed.done():
-                wave.landed.set_result(error)
+            wave.land(error)
         self._pending.clear()

@@ -34,33 +34,36 @@ class Publisher:
         transport = self._connection and self._connection.transport
         return bool(transport and not transport.connection.is_closed)
 
-    async def _open(self) -> tuple[AbstractConnection, Confirms]:
+    async def _open(self) -> AbstractConnection:
         async with self._opening:
             if not (self._connection and self._is_connected):
                 self._channel, self._declared = None, set()
                 self._connection = await connect(self._urls, self._purpose)
             connection = self._connection
             if not (self._channel and self._channel.is_open):
-                self._channel = Confirms(*await open_channel(connection, confirms=True))
-            return connection, self._channel
+                self._channel = Confirms(
+                    *await open_channel(connection, confirms=True), self._timeout
+                )
+            return connection
 
-    async def _bounded(self, talk: Callable[[AbstractConnection, Confirms], Awaitable[T]]) -> T:
-        connection = None
-        try:
-            async with reaching(self._urls, self._timeout):
-                connection, channel = await self._open()
-                return await talk(connection, channel)
-        except Unreachable as error:
-            if connection in (None, self._connection):
-                await self.close()
-            if isinstance(error.__cause__, TimeoutError):
-                why = f"no confirmation in {self._timeout:g}s; it may be short of memory or disk"
-                raise unreachable(self._urls, why) from None
-            raise
+    async def _give_up(self, connection: AbstractConnection | None, cause: object) -> None:
+        """Close a connection that has failed, unless another has taken its place."""
+        if connection in (None, self._connection):
+            await self.close()
+        if isinstance(cause, TimeoutError):
+            why = f"no confirmation in {self._timeout:g}s; it may be short of memory or disk"
+            raise unreachable(self._urls, why) from None
 
     async def ask(self, question: Callable[[AbstractConnection], Awaitable[T]]) -> T:
         """Run one of the functions of `topology`."""
-        return await self._bounded(lambda connection, _: question(connection))
+        connection = None
+        try:
+            async with reaching(self._urls, self._timeout):
+                connection = await self._open()
+                return await question(connection)
+        except Unreachable as error:
+            await self._give_up(connection, error.__cause__)
+            raise
 
     async def declare(self, queue: str, delay: float | None = None) -> None:
         """Declare a job queue or, with `delay`, one of its retry queues."""
@@ -88,9 +91,9 @@ class Publisher:
         for _ in range(2):  # the queue may have been deleted since it was declared
             await self.declare(queue, delay)
             refusals = await self.publish(messages)
-            messages = [m for m, refusal in zip(messages, refusals, strict=True) if refusal]
-            if not messages:
+            if not any(refusals):
                 return
+            messages = [m for m, refusal in zip(messages, refusals, strict=True) if refusal]
         raise next(refusal for refusal in refusals if refusal)
 
     async def publish(self, messages: Sequence[Message]) -> list[Refused | None]:
@@ -114,12 +117,20 @@ class Publisher:
                 landed.set()
         return [fates[n] for n in range(len(messages))]
 
+    async def _open_channel(self, _: AbstractConnection) -> Confirms:
+        assert self._channel  # `ask` has just seen to it
+        return self._channel
+
     async def _wave(self, messages: list[Message]) -> list[Refused | None]:
-        # Sent first where it can be, so that the broker works while the wait is set up.
-        channel = self._channel if self._is_connected else None
-        sent = channel.send(messages) if channel and channel.is_open else None
+        channel = self._channel
+        if not (channel and channel.is_open and self._is_connected):
+            channel = await self.ask(self._open_channel)
+        connection = self._connection
         try:
-            fates = await self._bounded(lambda _, opened: (sent or opened.send(messages)).answers())
+            fates = await channel.send(messages)
+        except OSError as error:
+            await self._give_up(connection, error)
+            raise unreachable(self._urls, error) from error
         except ChannelClosed as refusal:
             # Only sending each message alone can tell which one did it.
             if len(messages) == 1:
