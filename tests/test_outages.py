@@ -8,6 +8,7 @@ import pytest
 from yarl import URL
 
 import enlist
+from enlist.broker.consumer import Consumer
 from enlist.broker.publisher import NEW_QUEUE_SECONDS
 from enlist.errors import Unreachable
 from enlist.local.rabbitmq import RabbitMQ
@@ -30,6 +31,7 @@ WAITING = """
     SELECT count(*) FROM pg_stat_activity
     WHERE wait_event = 'advisory' AND datname = current_database()
 """
+MOST_CHANNELS = 16
 SLOW_PATH = {"ENLIST_FAST_PATH": "false"}
 
 
@@ -63,7 +65,7 @@ async def proxy(shop):
 
 @pytest.fixture(scope="module")
 def rabbitmq(tmp_path_factory):
-    broker = RabbitMQ(tmp_path_factory.mktemp("rabbitmq"))
+    broker = RabbitMQ(tmp_path_factory.mktemp("rabbitmq"), {"channel_max": str(MOST_CHANNELS)})
     broker.start()
     yield broker
     broker.crash()
@@ -245,6 +247,42 @@ async def test_a_worker_consumes_again_after_a_crash_and_after_its_queue_is_dele
         await eventually(lambda: shop.column("TABLE ran"), ["a", "b"])
         assert await worker.stop() == 0
     assert "Traceback" not in worker.log
+
+
+async def test_an_idle_consumer_outlives_its_queue_and_never_runs_out_of_channels(
+    own_broker, monkeypatch
+):
+    shop, heard = own_broker, []
+    consumer = Consumer(shop.settings.broker, [shop.queue], [], 1, heard.append)
+
+    async def steer():
+        if not consumer.is_connected:
+            await consumer.connect()
+        await consumer.widen(1)
+        return len(heard)
+
+    try:
+        await steer()
+        monkeypatch.setattr("enlist.broker.link.SILENT_SECONDS", 0)
+        for _ in range(2 * MOST_CHANNELS):
+            await consumer.widen(1)
+            assert consumer.is_connected
+        await (await shop.channel()).queue_delete(shop.queue)
+        await shop.submit("write")
+        await eventually(steer, 1)
+    finally:
+        await consumer.close()
+
+
+async def test_a_message_in_the_dead_queue_survives_consumers_that_die(shop):
+    await shop.declare()
+    dead = f"{shop.queue}.dead"
+    await (await shop.channel()).basic_publish(b"precious", routing_key=dead)
+    for _ in range(25):  # RabbitMQ's own limit is 20
+        channel = await shop.channel()
+        assert (await channel.basic_get(dead)).body == b"precious"
+        await channel.close()
+        await eventually(lambda: shop.ready(".dead"), 1, timeout=10)
 
 
 async def test_a_job_that_outlasts_heartbeats_and_the_consumer_timeout_runs_once(

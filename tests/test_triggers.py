@@ -166,7 +166,7 @@ async def test_an_idle_worker_does_not_make_an_auto_delete_queue_vanish(project,
     consumer = Consumer(project.settings.broker, [], [queue], 1, heard.append)
     try:
         await consumer.connect()
-        await consumer.widen(1)  # which renews each silent subscription
+        await consumer.widen(1)  # which replaces each silent channel
         await channel.basic_publish(b"after", exchange="amq.topic", routing_key=queue)
         await eventually(lambda: [delivery.body for delivery in heard], [b"after"], timeout=10)
     finally:

@@ -16,12 +16,17 @@ LEFTOVERS = {
 }
 
 
-async def queued(broker_url, queues):
+async def queued(broker_url, queues, is_exact=True):
     """The ready messages of each queue."""
     connection = await aiormq.connect(broker_url)
     try:
-        channel = await connection.channel()
-        return {q: (await channel.queue_declare(q, passive=True)).message_count for q in queues}
+        channel, counts = await connection.channel(), {}
+        for queue in queues:
+            counts[queue] = (await channel.queue_declare(queue, passive=True)).message_count
+            # A queue that is still electing its leader reports none, but answers no `get`.
+            if is_exact and not counts[queue]:
+                counts[queue] = int((await channel.basic_get(queue)).delivery_tag is not None)
+        return counts
     finally:
         await connection.close()
 

@@ -186,7 +186,7 @@ class Stage:
 
     async def _backlog(self):
         url = random.choice(self.brokers).url
-        return (await auditor.queued(url, [self.queue]))[self.queue]
+        return (await auditor.queued(url, [self.queue], is_exact=False))[self.queue]
 
     async def _drain(self, rows, patience):
         """Wait until all is done, or nothing has moved for too long; the auditor will say which."""

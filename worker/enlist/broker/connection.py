@@ -1,6 +1,7 @@
 """Connecting to RabbitMQ."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -74,7 +75,10 @@ async def open_channel(
     assert isinstance(connection, aio_pika.Connection)
     if not connection.transport:
         raise ConnectionError("the connection was closed")
-    channel = await connection.transport.connection.channel(publisher_confirms=confirms)
+    plain = connection.transport.connection
+    # aiormq would count on from the highest number in use, and in the end pass the broker's limit.
+    number = next(n for n in itertools.count(1) if n not in plain.channels)
+    channel = await plain.channel(number, publisher_confirms=confirms)
     return channel, connection.kwargs["transport_factory"]
 
 

@@ -1,8 +1,8 @@
 """Consuming: a connection that mends itself, and a window of deliveries that can change size."""
 
+import asyncio
 import logging
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 import tenacity
 from aio_pika.abc import AbstractConnection
@@ -32,11 +32,13 @@ class Consumer:
         self._urls, self._queues, self._foreign = urls, queues, foreign
         self._prefetch, self._deliver = prefetch, deliver
         self._connection: AbstractConnection | None = None
-        self.link: Link | None = None
+        self._links: dict[str, Link] = {}  # by queue
+        self._replaced: list[Link] = []
 
     @property
     def is_connected(self) -> bool:
-        return bool(self.link and self.link.is_open and not self.link.channel.is_closed)
+        links = self._links.values()
+        return bool(links) and all(link.is_open and not link.channel.is_closed for link in links)
 
     async def connect(self) -> None:
         await self.close()
@@ -51,9 +53,15 @@ class Consumer:
                     await topology.declare_queue(connection, queue)
                 has_dead = await topology.count(connection, topology.dead_queue(queue)) is not None
                 fixed += [queue, topology.dead_queue(queue)] if has_dead else [queue]
-            self.link = link = Link(*await open_channel(connection, confirms=False), self._deliver)
-            for queue in fixed:
-                await link.subscribe(queue, self._prefetch, is_fixed=True)
+            self._links = {queue: await self._open(queue) for queue in self._queues + fixed}
+
+    async def _open(self, queue: str) -> Link:
+        assert self._connection
+        channel, is_fixed = await open_channel(self._connection, False), queue not in self._queues
+        link = Link(*channel, queue, is_fixed, self._deliver)
+        if is_fixed:
+            await link.subscribe(self._prefetch)
+        return link
 
     async def reconnect(self) -> None:
         def report(state: tenacity.RetryCallState) -> None:
@@ -68,42 +76,54 @@ class Consumer:
         )(self.connect)
         log.info("Consuming again.")
 
-    async def _talk(self, action: Callable[[Link], Any]) -> None:
-        """A failure closes the link, which `is_connected` then shows."""
-        if link := self.link:
-            try:
-                async with reaching(self._urls, ANSWER_SECONDS):
-                    await action(link)
-            except EnlistError:
+    async def _talk(self, request: Awaitable[None]) -> None:
+        """A failure ends every link, which `is_connected` then shows."""
+        try:
+            async with reaching(self._urls, ANSWER_SECONDS):
+                await request
+        except EnlistError:
+            for link in self._links.values():
                 link.is_open = False
+
+    async def _replace(self, link: Link) -> None:
+        """RabbitMQ 3.13 leaves a channel deaf if its queue is deleted and at once declared again.
+
+        It gives no sign, and keeps what it assigned to that channel until the channel closes.
+        """
+        # The new one first: another system's queue may be deleted with its last consumer.
+        self._links[link.queue] = await self._open(link.queue)
+        self._replaced.append(link)
+        await link.unsubscribe()
 
     async def widen(self, window: int) -> None:
         """Subscribe until each job queue may have `window` deliveries out.
 
         A subscription's prefetch cannot change, so the window grows by further subscriptions.
         """
-        await self._talk(Link.renew_silent)
-        known = list(self.link.subscriptions.values()) if self.link else []
-        inherited = sum(s.held for s in known if not (s.is_active or s.is_fixed))
-        for queue in self._queues:
-            room = (
-                window
-                - inherited
-                - sum(s.prefetch for s in known if s.is_active and s.queue == queue)
-            )
-            if room > 0:
-                await self._talk(lambda link: link.subscribe(queue, room))  # noqa: B023
+        for link in list(self._links.values()):
+            if link.is_open and link.is_silent:
+                await self._talk(self._replace(link))
+        for link in [link for link in self._replaced if not link.is_holding]:
+            self._replaced.remove(link)
+            await link.close()
+        links = [link for link in self._links.values() if not link.is_fixed]
+        inherited = sum(
+            s.held for link in links for s in link.subscriptions.values() if not s.is_active
+        )
+        for link in links:
+            taken = sum(s.prefetch for s in link.subscriptions.values() if s.is_active)
+            if link.is_open and (room := window - inherited - taken) > 0:
+                await self._talk(link.subscribe(room))
 
     async def pause(self, everything: bool = False) -> None:
         """Take no more from the job queues. What has been delivered can still be settled."""
-        await self._talk(lambda link: link.unsubscribe(everything))
+        for link in self._links.values():
+            if link.is_open and (everything or not link.is_fixed):
+                await self._talk(link.unsubscribe())
 
     async def close(self) -> None:
-        link, connection, self.link, self._connection = self.link, self._connection, None, None
-        if link:
-            link.flush()
-            link.is_open = False
-            # Its answer shows that the broker has read the acknowledgements before it.
-            await close(link.channel)
+        links, connection = [*self._links.values(), *self._replaced], self._connection
+        self._links, self._replaced, self._connection = {}, [], None
+        await asyncio.gather(*(link.close() for link in links))
         if connection:
             await close(connection)

@@ -1,9 +1,9 @@
-"""One consuming channel, and the deliveries that only it can settle."""
+"""A channel that consumes one queue, and the deliveries that only it can settle."""
 
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from aiormq.abc import AbstractChannel
@@ -11,6 +11,7 @@ from pamqp import frame as pamqp_frame
 from pamqp.commands import Basic
 
 from enlist.broker import frames
+from enlist.broker.connection import close
 
 # Acknowledgements are gathered for a moment; for longer, when enough other jobs are at hand.
 GATHER_SECONDS = 0.001
@@ -21,12 +22,9 @@ SILENT_SECONDS = 10
 
 @dataclass(slots=True, eq=False)
 class Subscription:
-    queue: str
     prefetch: int
-    is_fixed: bool  # on a dead queue or on another system's, whose messages are never returned
     is_active: bool = True
     held: int = 0
-    heard_at: float = field(default_factory=time.monotonic)
 
 
 @dataclass(slots=True, eq=False)
@@ -66,21 +64,36 @@ async def _never_called(_: object) -> None:
 
 class Link:
     def __init__(
-        self, channel: AbstractChannel, tap: frames.Tap, deliver: Callable[[Delivery], None]
+        self,
+        channel: AbstractChannel,
+        tap: frames.Tap,
+        queue: str,
+        is_fixed: bool,
+        deliver: Callable[[Delivery], None],
     ) -> None:
-        self.channel, self._tap, self._deliver = channel, tap, deliver
+        self.channel, self._tap, self.queue, self._deliver = channel, tap, queue, deliver
+        # A dead queue or another system's, whose messages are never returned.
+        self.is_fixed = is_fixed
         self.subscriptions: dict[bytes, Subscription] = {}
         self.done: list[int] = []
         self.returned: list[int] = []
         self.is_open = True
         self._unsettled: dict[int, None] = {}  # in the order of their tags
-        self._made = 0
+        self._made, self._heard_at = 0, time.monotonic()
         self._flush: asyncio.TimerHandle | None = None
         tap.listeners[channel.number] = self._hear
         # The broker cancels a subscription when its queue is deleted; reconnecting declares it.
         channel.on_consumer_cancel_callbacks.add(self._end)
         self._closing = channel.closing
         self._closing.add_done_callback(self._end)
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._unsettled)
+
+    @property
+    def is_silent(self) -> bool:
+        return not self._unsettled and time.monotonic() - self._heard_at > SILENT_SECONDS
 
     def _end(self, _: object = None) -> None:
         self.is_open = False
@@ -95,40 +108,30 @@ class Link:
             bool(arguments[start + 8] & 1),
         )
         subscription.held += 1
-        subscription.heard_at = now = time.monotonic()
+        self._heard_at = now = time.monotonic()
         self._unsettled[tag] = None
         return self._deliver(Delivery(self, subscription, tag, is_redelivered, body, header, now))
 
-    async def subscribe(self, queue: str, prefetch: int, is_fixed: bool = False) -> None:
+    async def subscribe(self, prefetch: int) -> None:
         self._made += 1
         tag = f"enlist-{self._made}"
-        self.subscriptions[tag.encode()] = Subscription(queue, prefetch, is_fixed)
+        self.subscriptions[tag.encode()] = Subscription(prefetch)
         await self.channel.basic_qos(prefetch_count=prefetch)
-        await self.channel.basic_consume(queue, _never_called, consumer_tag=tag)
+        await self.channel.basic_consume(self.queue, _never_called, consumer_tag=tag)
 
-    async def unsubscribe(self, everything: bool) -> None:
+    async def unsubscribe(self) -> None:
         for tag, subscription in list(self.subscriptions.items()):
-            if subscription.is_active and (everything or not subscription.is_fixed):
+            if subscription.is_active:
                 await self.channel.basic_cancel(tag.decode())
                 subscription.is_active = False
-            elif not (subscription.is_active or subscription.held):
+            elif not subscription.held:
                 del self.subscriptions[tag]
 
-    async def renew_silent(self) -> None:
-        """RabbitMQ 3.13 can drop a deleted queue's subscriptions without a word."""
-        since = time.monotonic() - SILENT_SECONDS
-        for tag, subscription in list(self.subscriptions.items()):
-            if subscription.heard_at > since or subscription.held:
-                continue
-            if subscription.is_active:
-                # The new one first: another system's queue may be deleted with its last consumer.
-                await self.subscribe(
-                    subscription.queue, subscription.prefetch, subscription.is_fixed
-                )
-                await self.channel.basic_cancel(tag.decode())
-                subscription.is_active, subscription.heard_at = False, time.monotonic()
-            else:
-                del self.subscriptions[tag]
+    async def close(self) -> None:
+        self.flush()
+        self.is_open = False
+        # Its answer shows that the broker has read the acknowledgements before it.
+        await close(self.channel)
 
     def settle(self, delivery: Delivery, tags: list[int]) -> None:
         if delivery.tag in self._unsettled:

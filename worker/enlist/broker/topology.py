@@ -12,7 +12,8 @@ from aiormq.exceptions import ChannelAccessRefused, ChannelNotFoundEntity, Chann
 from enlist.errors import InputError
 from enlist.values import duration
 
-# High enough that Enlist's own policy always decides first.
+# High enough that Enlist's own policy always decides first. RabbitMQ 4 takes -1 for no limit,
+# but 3.13 would then drop a message at its first return.
 DELIVERY_LIMIT = 2**31 - 1
 CONSUMER_TIMEOUT_MS = 30 * 86400 * 1000
 
@@ -58,10 +59,9 @@ async def _declare(connection: AbstractConnection, name: str, arguments: dict[st
 
 async def declare_queue(connection: AbstractConnection, queue: str) -> None:
     # The target comes first: a message that finds none is held for minutes.
-    patient = {"x-consumer-timeout": CONSUMER_TIMEOUT_MS}
-    await _declare(connection, dead_queue(queue), {"x-delivery-limit": -1, **patient})
-    limited = {"x-delivery-limit": DELIVERY_LIMIT, **patient}
-    await _declare(connection, queue, _forwarding_to(dead_queue(queue)) | limited)
+    patient = {"x-delivery-limit": DELIVERY_LIMIT, "x-consumer-timeout": CONSUMER_TIMEOUT_MS}
+    await _declare(connection, dead_queue(queue), patient)
+    await _declare(connection, queue, _forwarding_to(dead_queue(queue)) | patient)
 
 
 async def declare_retry_queue(connection: AbstractConnection, queue: str, delay: float) -> None:

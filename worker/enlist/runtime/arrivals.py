@@ -75,7 +75,7 @@ class Reader:
         }
 
     def read(self, delivery: Delivery) -> Arrival:
-        source = delivery.subscription.queue
+        source = delivery.link.queue
         arrival = Arrival(delivery, self._living.get(source, source))
         try:
             job = arrival.job = self._job(arrival)

@@ -84,14 +84,12 @@ class Backlog:
     def longest_wait(self) -> float:
         """Of the jobs that could be given back."""
         now = time.monotonic()
-        returnable = (a.delivery for a in self if not a.delivery.subscription.is_fixed)
+        returnable = (a.delivery for a in self if not a.delivery.link.is_fixed)
         return now - min((delivery.arrived_at for delivery in returnable), default=now)
 
     def give_back(self, everything: bool = False) -> None:
         def keep(item: Arrival | Batcher) -> bool:
-            if isinstance(item, Batcher) or (
-                item.delivery.subscription.is_fixed and not everything
-            ):
+            if isinstance(item, Batcher) or (item.delivery.link.is_fixed and not everything):
                 return True
             item.give_back()
             return False

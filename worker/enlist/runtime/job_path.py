@@ -118,9 +118,7 @@ class JobPath:
     def belongs_elsewhere(self, arrival: Arrival) -> bool:
         """A producer need not know that a package has a queue of its own."""
         queue = arrival.plan and arrival.plan.package.queue
-        return (
-            bool(queue) and queue not in self.queues and not arrival.delivery.subscription.is_fixed
-        )
+        return bool(queue) and queue not in self.queues and not arrival.delivery.link.is_fixed
 
     async def _decided(self, arrival: Arrival, job: Job, receipt: Receipt) -> Decision:
         if not receipt.is_for(job):
@@ -275,7 +273,7 @@ class JobPath:
             return False
         # Held instead, failing jobs would fill every slot, and only draining ends a memory alarm.
         copy.routing_key = queue
-        package = None if delivery.subscription.is_fixed else arrival.job.package
+        package = None if delivery.link.is_fixed else arrival.job.package
         try:
             async with self.runner.databases.home.session() as db:
                 await outbox.add(db, copy, package, delay or 0)

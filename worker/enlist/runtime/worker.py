@@ -133,7 +133,7 @@ class Worker:
                 log.exception("A job met an error in Enlist or its schema, and stays queued.")
                 await anyio.sleep(1)
                 # Another system's queue may drop a message that is returned again and again.
-                is_kept = isinstance(item, Arrival) and item.delivery.subscription.is_fixed
+                is_kept = isinstance(item, Arrival) and item.delivery.link.is_fixed
             finally:
                 self.running -= 1
                 if isinstance(item, Arrival):
