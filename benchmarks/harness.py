@@ -44,6 +44,12 @@ def new_file(text: str) -> Path:
     return Path(text)
 
 
+def in_turn(names: Sequence[str], turn: int) -> list[str]:
+    """Another goes first in each round, since the servers' state favours some places."""
+    first = turn % len(names)
+    return [*names[first:], *names[:first]]
+
+
 @contextmanager
 def stage() -> Iterator[tuple[Servers, str]]:
     """The servers and a description of them. A failure ends the program with its message."""
@@ -76,12 +82,12 @@ def compare(
     amount = getattr(options, unit)
     results: dict[str, list[Sequence[float]]] = {name: [] for name in options.only}
     with stage() as (servers, setting):
-        for turn in range(1, options.rounds + 1):
-            for name, rounds in results.items():
+        for turn in range(options.rounds):
+            for name in in_turn(list(results), turn):
                 with fresh_run(servers, contenders[name]) as run:
-                    rounds.append(measure(run, amount))
-                shown = map(format, rounds[-1], (figure.format for figure in figures))
-                print(f"round {turn}, {name}:", *shown, file=sys.stderr)
+                    results[name].append(measure(run, amount))
+                shown = map(format, results[name][-1], (figure.format for figure in figures))
+                print(f"round {turn + 1}, {name}:", *shown, file=sys.stderr)
     caption = f"{amount:,} {unit}, median of {options.rounds}; {setting}"
     columns = {"": [contenders[name].title for name in results]}
     for index, figure in enumerate(figures):

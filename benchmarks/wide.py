@@ -5,7 +5,9 @@ and only when --only names it.
 """
 
 import argparse
+import itertools
 import json
+import math
 import statistics
 import sys
 import time
@@ -21,7 +23,7 @@ from yarl import URL
 
 from benchmarks import publishing
 from benchmarks.contenders import CONNECTIONS, PEERS, enlist
-from benchmarks.harness import Figure, _print, at_least, stage
+from benchmarks.harness import Figure, _print, at_least, in_turn, stage
 from benchmarks.run import NAME, ROOT, Run, TooShort, fresh_run
 from benchmarks.scenarios import PARAMETERS, SCENARIOS, SCHEMA, Scenario
 from benchmarks.workload import warm_up
@@ -141,7 +143,7 @@ def table(results: dict[tuple[str, Figure], dict[str, list[float]]]) -> dict[str
             columns[contender.title].append(
                 format(medians[who], figure.format) if who in medians else ""
             )
-        ours, ratio, beside = medians.pop("enlist"), "", SCENARIOS[name].beside
+        ours, ratio, beside = medians.pop("enlist", math.nan), "", SCENARIOS[name].beside
         if other := results.get((beside, figure)):
             ratio = f"{ours / statistics.median(other['enlist']):.2f}x {beside}"
         elif medians and figure.best:
@@ -161,8 +163,9 @@ def main() -> None:
     results: dict[tuple[str, Figure], dict[str, list[float]]] = {}
     with stage() as (servers, setting):
         try:
-            for name in options.only * options.rounds:
-                for who in ("enlist", *(() if options.no_peers else SCENARIOS[name].peers)):
+            for turn, name in itertools.product(range(options.rounds), options.only):
+                peers = () if options.no_peers else SCENARIOS[name].peers
+                for who in in_turn(("enlist", *peers), turn):
                     for figure, value in measure(servers, name, who, options.jobs).items():
                         results.setdefault((name, figure), {}).setdefault(who, []).append(value)
                         shown = f"{value:{figure.format}} {figure.heading}"
