@@ -15,9 +15,10 @@ import pytest
 from anyio import to_thread
 
 import enlist
+from enlist.broker.publisher import Publisher
 from enlist.client.batches import BATCH_JOBS
 from enlist.client.lines import read_lines
-from enlist.job import MAX_BODY_BYTES
+from enlist.job import MAX_BODY_BYTES, Message
 from enlist.settings import Settings
 from enlist.tasks import load_packages
 from tests.project import PATIENCE, eventually
@@ -144,6 +145,18 @@ async def test_a_job_that_the_broker_does_not_store_raises(shop, client):
     await eventually(shop.ready, 1)
 
 
+async def test_messages_with_one_id_each_learn_their_own_fate(shop):
+    await shop.declare()
+    routes = [shop.queue, "nowhere", "nowhere", shop.queue] * 50
+    publisher = Publisher(shop.settings.broker, 60)
+    try:
+        fates = await publisher.publish([Message(route, b"{}", "same") for route in routes])
+    finally:
+        await publisher.close()
+    assert [fate is None for fate in fates] == [route == shop.queue for route in routes]
+    assert await shop.ready() == 100
+
+
 async def test_a_blocking_client_serves_threads_and_forks_and_need_not_be_closed(shop):
     program = """if True:
         import concurrent.futures, enlist, os, sys
@@ -240,7 +253,7 @@ async def test_a_delayed_job_waits_in_the_database_and_a_cancelled_one_never_run
     assert (await soon.status())["changed_at"] >= due
     await eventually(shop.ready, 0)
     assert await shop.column("SELECT n FROM seen") == [3]
-    assert await shop.db.fetchval("SELECT count(*) FROM enlist.outbox") == 0
+    await shop.until("SELECT count(*) FROM enlist.outbox", 0)
     with pytest.raises(enlist.JobFailed, match="was cancelled"):
         await late.result()
 

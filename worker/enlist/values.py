@@ -74,7 +74,7 @@ def checked_json(value: object) -> bytes:
 
 
 def _refuse_non_finite(value: object) -> None:
-    if isinstance(value, float) and value - value != 0:
+    if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"JSON has no {value}; give it as text, or as None")
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:

@@ -1,10 +1,12 @@
 """A channel in confirm mode, and what the broker has said of each message sent on it."""
 
 import asyncio
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aiormq.abc import AbstractChannel
-from pamqp.commands import Channel
+from pamqp.commands import Basic, Channel
 
 from enlist.broker import frames
 from enlist.errors import EnlistError
@@ -28,7 +30,7 @@ class ChannelClosed(Refused):
 
 @dataclass(slots=True)
 class _Wave:
-    messages: list[Message]
+    messages: Sequence[Message]
     fates: list[Refused | None]
     unanswered: int
     landed: "asyncio.Future[Exception | None]"
@@ -51,7 +53,8 @@ class Confirms:
         self._frame_max = channel.connection.connection_tune.frame_max or 2**17
         self._sent = 0
         self._pending: dict[int, tuple[_Wave, int]] = {}
-        self._returned: set[str | None] = set()
+        # A return names no tag. Messages that are alike in all this can stand for each other.
+        self._returned: Counter[tuple[str | None, str | None, str | None, bytes]] = Counter()
         self.is_open = True
         tap.listeners[channel.number] = self._hear
         self._closing = channel.closing
@@ -59,8 +62,7 @@ class Confirms:
             lambda _: self._end(ConnectionError("the connection was closed"))
         )
 
-    async def send(self, messages: list[Message]) -> list[Refused | None]:
-        """No message in flight may have the id of one of these: returns are matched by id."""
+    async def send(self, messages: Sequence[Message]) -> list[Refused | None]:
         data = [frames.publication(self._number, self._frame_max, message) for message in messages]
         landed, deadline = self._loop.create_future(), self._loop.time() + self._timeout
         wave = _Wave(messages, [None] * len(messages), len(messages), landed, deadline)
@@ -81,9 +83,11 @@ class Confirms:
             else:
                 self._timer = self._loop.call_at(oldest[0].deadline, self._watch)
 
-    def _hear(self, index: int, arguments: bytes, header: bytes, _: bytes) -> None:
+    def _hear(self, index: int, arguments: bytes, header: bytes, body: bytes) -> None:
         if index == frames.RETURN:  # its confirmation follows
-            self._returned.add(frames.read_properties(header).message_id)
+            route, message_id = Basic.Return(), frames.read_properties(header).message_id
+            route.unmarshal(arguments)
+            self._returned[message_id, route.exchange, route.routing_key, body] += 1
         elif index == frames.CLOSE:
             close = Channel.Close()
             close.unmarshal(arguments)
@@ -98,14 +102,17 @@ class Confirms:
 
     def _answer(self, wave: _Wave, n: int, is_stored: bool) -> None:
         message = wave.messages[n]
-        if message.id in self._returned:
-            self._returned.remove(message.id)
-            wave.fates[n] = Refused(
-                f"No queue is bound to {_where(message)}. Declare and bind one."
-            )
-        elif not is_stored:
+        likeness = message.id, message.exchange, message.routing_key, message.body
+        if not is_stored:
             wave.fates[n] = Declined(
                 f"RabbitMQ did not store a message for {_where(message)}. Is the queue full?"
+            )
+        elif self._returned and likeness in self._returned:
+            self._returned[likeness] -= 1
+            if not self._returned[likeness]:
+                del self._returned[likeness]
+            wave.fates[n] = Refused(
+                f"No queue is bound to {_where(message)}. Declare and bind one."
             )
         wave.unanswered -= 1
         if not wave.unanswered:

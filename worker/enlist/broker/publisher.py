@@ -27,7 +27,6 @@ class Publisher:
         self._channel: Confirms | None = None
         self._opening, self._declaring = asyncio.Lock(), asyncio.Lock()
         self._declared: set[tuple[str, float | None]] = set()
-        self._in_flight: dict[str, asyncio.Event] = {}
 
     @property
     def _is_connected(self) -> bool:
@@ -39,12 +38,13 @@ class Publisher:
             if not (self._connection and self._is_connected):
                 self._channel, self._declared = None, set()
                 self._connection = await connect(self._urls, self._purpose)
-            connection = self._connection
+            return self._connection
+
+    async def _open_channel(self, connection: AbstractConnection) -> Confirms:
+        async with self._opening:
             if not (self._channel and self._channel.is_open):
-                self._channel = Confirms(
-                    *await open_channel(connection, confirms=True), self._timeout
-                )
-            return connection
+                self._channel = Confirms(*await open_channel(connection, True), self._timeout)
+            return self._channel
 
     async def _give_up(self, connection: AbstractConnection | None, cause: object) -> None:
         """Close a connection that has failed, unless another has taken its place."""
@@ -55,7 +55,7 @@ class Publisher:
             raise unreachable(self._urls, why) from None
 
     async def ask(self, question: Callable[[AbstractConnection], Awaitable[T]]) -> T:
-        """Run one of the functions of `topology`."""
+        """Use the connection for a moment, as the functions of `topology` do."""
         connection = None
         try:
             async with reaching(self._urls, self._timeout):
@@ -98,30 +98,6 @@ class Publisher:
 
     async def publish(self, messages: Sequence[Message]) -> list[Refused | None]:
         """Each message's fate: None if stored. Raises `Unreachable` if a fate is unknown."""
-        fates: dict[int, Refused | None] = {}
-        while len(fates) < len(messages):
-            # Returns are matched by message id, so equal ids must not be in flight together.
-            left = [n for n in range(len(messages)) if n not in fates]
-            wave = {messages[n].id: n for n in left if messages[n].id not in self._in_flight}
-            if not wave:
-                await self._in_flight[messages[left[0]].id].wait()
-                continue
-            landed = asyncio.Event()
-            self._in_flight.update(dict.fromkeys(wave, landed))
-            try:
-                found = await self._wave([messages[n] for n in wave.values()])
-                fates.update(zip(wave.values(), found, strict=True))
-            finally:
-                for message_id in wave:
-                    del self._in_flight[message_id]
-                landed.set()
-        return [fates[n] for n in range(len(messages))]
-
-    async def _open_channel(self, _: AbstractConnection) -> Confirms:
-        assert self._channel  # `ask` has just seen to it
-        return self._channel
-
-    async def _wave(self, messages: list[Message]) -> list[Refused | None]:
         channel = self._channel
         if not (channel and channel.is_open and self._is_connected):
             channel = await self.ask(self._open_channel)
@@ -135,7 +111,7 @@ class Publisher:
             # Only sending each message alone can tell which one did it.
             if len(messages) == 1:
                 return [refusal]
-            return [(await self._wave([message]))[0] for message in messages]
+            return [(await self.publish([message]))[0] for message in messages]
         if any(fates):
             self._declared.clear()
         return fates

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from enlist import job as wire
 from enlist.broker.publisher import Publisher
 from enlist.client import drivers
-from enlist.client.batches import Batch, Id, IdRule, Row, batches, constant, prepare
+from enlist.client.batches import Batch, Id, IdRule, Row, batches, prepare, single
 from enlist.errors import InputError, JobFailed, Outage, Unreachable
 from enlist.settings import Settings, load_settings
 from enlist.values import seconds
@@ -110,9 +110,9 @@ class AsyncClient:
         connection: object = None,
     ) -> AsyncJob:
         """Returns once the job is stored; with `connection`, it is stored if that commits."""
-        rows, rule = [{} if parameters is None else parameters], constant(id)
-        options: dict[str, Any] = {"delay": delay, "queue": queue, "connection": connection}
-        return (await self.submit_many(package, rows, id=rule, **options))[0]
+        batch, digest = single(package, parameters, id, self._queue(queue), delay)
+        await (self._store(batch) if connection is None else self.send([batch], connection))
+        return AsyncJob(self, batch.messages[0].id, digest)
 
     async def submit_many(
         self,

@@ -50,49 +50,66 @@ def id_reader(rule: IdRule) -> Callable[[Row], Id | None]:
     return read
 
 
-def constant(job_id: Id | None) -> IdRule:
-    return None if job_id is None else lambda _: job_id
-
-
 def message(package: str, parameters: object, job_id: object) -> wire.Message:
     """Without an id, the job gets a random one."""
     job_id = os.urandom(16).hex() if job_id is None else job_id
     return wire.Message("", wire.encode(job_id, package, parameters), str(job_id))
 
 
+def _entry(
+    package: str, row: Row, read_id: Callable[[Row], Id | None]
+) -> tuple[wire.Message, bytes | None]:
+    """A row's message and, if other work may have its id, its digest."""
+    # asyncpg's records and SQLAlchemy's mappings are rows too.
+    parameters = row if type(row) is dict or not hasattr(row, "keys") else dict(row)
+    given = read_id(parameters) if isinstance(parameters, dict) else None
+    made = message(package, parameters, given)
+    return made, None if given is None else wire.digest_of(made.body)
+
+
 def prepare(
     package: str, rows: Iterable[Row], rule: IdRule, note: Callable[[str, bytes | None], None]
 ) -> Iterator[wire.Message]:
-    """Each row's message. `note` is told its id and, if other work may have that id, its digest."""
+    """Each row's message. `note` is told its id and its digest."""
     read_id = id_reader(rule)
     for row in rows:
-        # asyncpg's records and SQLAlchemy's mappings are rows too.
-        parameters = row if type(row) is dict or not hasattr(row, "keys") else dict(row)
-        given = read_id(parameters) if isinstance(parameters, dict) else None
-        made = message(package, parameters, given)
-        note(made.id, None if given is None else wire.digest_of(made.body))
+        made, digest = _entry(package, row, read_id)
+        note(made.id, digest)
         yield made
 
 
-def batches(
-    package: str, messages: Iterable[wire.Message], queue: str | None, delay: object
-) -> Iterator[Batch]:
+def _empty(package: str, queue: str | None, delay: object) -> Batch:
     try:
         queue = None if queue is None else wire.read_queue_name(queue)
     except ValueError as error:
         raise InputError(f"The queue's name {error}.") from None
     try:
-        span = 0 if delay is None else seconds(delay)
+        return Batch(package, queue, 0 if delay is None else seconds(delay))
     except ValueError as error:
         raise InputError(f"The delay {error}.") from None
-    headers = tracing.outgoing_headers()
-    batch, size = Batch(package, queue, span), 0
+
+
+def single(
+    package: str, row: Row | None, job_id: Id | None, queue: str | None, delay: object
+) -> tuple[Batch, bytes | None]:
+    """A batch of one job, and that job's digest."""
+    batch = _empty(package, queue, delay)
+    made, digest = _entry(package, {} if row is None else row, lambda _: job_id)
+    made.headers = tracing.outgoing_headers()
+    batch.messages.append(made)
+    return batch, digest
+
+
+def batches(
+    package: str, messages: Iterable[wire.Message], queue: str | None, delay: object
+) -> Iterator[Batch]:
+    batch, size, headers = _empty(package, queue, delay), 0, tracing.outgoing_headers()
     for each in messages:
         each.headers = headers
         batch.messages.append(each)
         size += len(each.body)
         if len(batch.messages) == BATCH_JOBS or size >= BATCH_BYTES:
             yield batch
-            batch, size = Batch(package, queue, span), 0
+            batch, size = _empty(package, queue, delay), 0
     if batch.messages:
         yield batch

@@ -20,7 +20,7 @@ import uvloop
 
 from enlist.client import drivers
 from enlist.client.asynchronous import AsyncClient, AsyncJob, Duration
-from enlist.client.batches import Id, IdRule, Row, batches, constant, prepare
+from enlist.client.batches import Batch, Id, IdRule, Row, batches, prepare, single
 from enlist.errors import InputError, Unreachable
 from enlist.settings import Settings
 
@@ -146,9 +146,9 @@ class Client:
         queue: str | None = None,
         connection: object = None,
     ) -> Job:
-        rows, rule = [{} if parameters is None else parameters], constant(id)
-        options: dict[str, Any] = {"delay": delay, "queue": queue, "connection": connection}
-        return self.submit_many(package, rows, id=rule, **options)[0]
+        batch, digest = single(package, parameters, id, self._model._queue(queue), delay)
+        self._send([batch], connection)
+        return Job(self, batch.messages[0].id, digest)
 
     def submit_many(
         self,
@@ -162,9 +162,13 @@ class Client:
     ) -> list[Job]:
         jobs: list[Job] = []
         messages = prepare(package, rows, id, lambda *job: jobs.append(Job(self, *job)))
+        self._send(batches(package, messages, self._model._queue(queue), delay), connection)
+        return jobs
+
+    def _send(self, stream: Iterable[Batch], connection: object) -> None:
         last = None
         try:
-            for batch in batches(package, messages, self._model._queue(queue), delay):
+            for batch in stream:
                 if connection is None:
                     if last:
                         last.wait()
@@ -179,7 +183,6 @@ class Client:
             raise
         if last:
             last.wait()
-        return jobs
 
     def job(self, id: Id) -> Job:
         return Job(self, self._model.job(id).id)
