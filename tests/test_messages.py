@@ -11,8 +11,13 @@ import pytest
 from anyio import to_thread
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from pamqp.body import ContentBody
+from pamqp.commands import Basic
+from pamqp.frame import marshal
+from pamqp.header import ContentHeader
 
 from enlist import job as wire
+from enlist.broker import frames
 from enlist.values import to_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
@@ -147,6 +152,23 @@ ODD_PROPERTIES = {
     "copied notes": {"headers": {"x-delivery-count": "many", "x-death": 7, "traceparent": 1}},
     "large": {"headers": {"stack": "x" * 120_000, "n" * 200: 1}},
 }
+
+
+def test_messages_of_two_channels_may_arrive_frame_by_frame_in_any_mixture():
+    tap, heard = frames.Tap(), []
+    tap._pass_on = lambda _: None
+
+    def pieces(channel, body):
+        tap.listeners[channel] = lambda *message: heard.append((channel, message[-1]))
+        parts = [Basic.Deliver("tag", 1, False, "", "q"), ContentHeader(0, len(body))]
+        return [
+            marshal(part, channel) for part in (*parts, *map(ContentBody, body.partition(b" ")))
+        ]
+
+    mixed = zip(pieces(1, b"first body"), pieces(2, b"another one"), strict=True)
+    for byte in b"".join(map(b"".join, mixed)):
+        tap._feed(bytes([byte]))
+    assert heard == [(1, b"first body"), (2, b"another one")]
 
 
 async def test_odd_properties_stop_no_job_nor_its_retry_nor_its_dead_letter(shop, monkeypatch):

@@ -40,10 +40,9 @@ class Tap(TransportFactory):
         self.listeners: dict[int, Listener] = {}
         self._rest = b""
         self._passed_at = 0.0
-        # The content that is arriving. RabbitMQ sends one message's frames without a break.
-        self._method = self._header = b""
-        self._parts: list[bytes] = []
-        self._missing = 0
+        # By channel, the message that is arriving: its method, its header and its body's parts.
+        self._arriving: dict[int, list[bytes]] = {}
+        self._missing: dict[int, int] = {}
 
     async def create(
         self, url: URL, **options: Any
@@ -66,8 +65,8 @@ class Tap(TransportFactory):
                 end = len(data) - 1
             if end >= len(data):
                 break
-            listener = self.listeners.get(channel)
-            if not (listener and self._take(listener, kind, data[position + 7 : end])):
+            is_ours = channel in self.listeners
+            if not (is_ours and self._take(channel, kind, data[position + 7 : end])):
                 others.append(data[position : end + 1])
             position = end + 1
         self._rest = data[position:]
@@ -76,24 +75,23 @@ class Tap(TransportFactory):
             self._passed_at = time.monotonic()
             self._pass_on(b"".join(others) or (Heartbeat.value if self.listeners else b""))
 
-    def _take(self, listener: Listener, kind: int, payload: bytes) -> bool:
+    def _take(self, channel: int, kind: int, payload: bytes) -> bool:
         if kind == METHOD:
             index = int.from_bytes(payload[:4])
             if index in (DELIVER, RETURN):
-                self._method = payload
+                self._arriving[channel] = [payload]
                 return True
             if index in (ACK, NACK, CLOSE):
-                listener(index, payload[4:], b"", b"")
+                self.listeners[channel](index, payload[4:], b"", b"")
             return index in (ACK, NACK)
+        self._arriving[channel].append(payload)
         if kind == HEADER:
-            self._header, self._missing = payload, _CONTENT.unpack_from(payload)[1]
+            self._missing[channel] = _CONTENT.unpack_from(payload)[1]
         else:
-            self._parts.append(payload)
-            self._missing -= len(payload)
-        if not self._missing:
-            body = b"".join(self._parts)
-            self._parts.clear()
-            listener(int.from_bytes(self._method[:4]), self._method[4:], self._header, body)
+            self._missing[channel] -= len(payload)
+        if not self._missing[channel]:
+            method, header, *parts = self._arriving.pop(channel)
+            self.listeners[channel](int.from_bytes(method[:4]), method[4:], header, b"".join(parts))
         return True
 
 
