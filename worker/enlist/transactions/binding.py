@@ -135,9 +135,17 @@ def _numbered(statement: Statement) -> Callable[[str], str]:
 
 
 async def bind(
-    session: Session, statement: Statement, values: dict[str, Typed], wants_rows: bool
+    session: Session,
+    statement: Statement,
+    values: dict[str, Typed],
+    wants_rows: bool,
+    expired: Binding | None = None,
 ) -> Binding:
     kinds, casts = await choose(session, statement, _readings(values)) if values else ({}, [])
+    # Prepared anew, it would be planned anew for its next five runs, each copying its values.
+    if expired and (expired.kinds, expired.casts) == (kinds, casts):
+        expired.expires_at = time.monotonic() + CAST_SECONDS
+        return expired
     numbered = _numbered(statement)
     pairs = zip(statement.references, casts, strict=True)
     prepared = await session.prepare(statement.render([f"({numbered(n)}{c})" for n, c in pairs]))
@@ -181,7 +189,7 @@ async def execute(
                 session.statements.clear()
             # The driver cannot decode every value, and must not fail on one that nobody wants.
             sent = statement if wants_rows else statement.without_columns
-            binding = session.statements[key] = await bind(session, sent, values, wants_rows)
+            binding = session.statements[key] = await bind(session, sent, values, wants_rows, known)
         arguments = [to_server(binding.sent(*pair)) for pair in values.items()]
         rows = await session.watched(binding.prepared.fetch(*arguments))
     except Exception as error:

@@ -6,15 +6,18 @@ there, and an int narrows where a function wants `integer`.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import pairwise
+from typing import TypeVar
 
 import asyncpg
 
 from enlist.sql import Statement
 from enlist.store.sessions import Session
 from enlist.values import Type
+
+T = TypeVar("T")
 
 _SERVER_TYPES = {
     "int": "int8",
@@ -58,21 +61,28 @@ async def choose(
     session: Session, statement: Statement, readings: list[dict[str, Type]]
 ) -> tuple[dict[str, Type], list[str]]:
     """The first of `readings` that the server accepts, and a cast for each reference."""
-    errors: list[Exception] = []
     if in_transaction := session.is_in_transaction():
         await session.execute("SAVEPOINT enlist_binding")
-    for kinds in readings:
-        try:
-            casts = await _Negotiation(session, statement, kinds).settle()
-            break
-        except asyncpg.SyntaxOrAccessError as error:
-            errors.append(error)
-    else:
-        raise errors[0]
+    kinds, casts = await _first_accepted(
+        readings, lambda kinds: _Negotiation(session, statement, kinds).settle()
+    )
     if in_transaction:
         await session.execute("RELEASE enlist_binding")
     session.last_error = None
     return kinds, casts
+
+
+async def _first_accepted(
+    choices: Iterable[T], trial: Callable[[T], Awaitable[list[str]]]
+) -> tuple[T, list[str]]:
+    """If the server refuses all, the error is that of the first, which is the plainest."""
+    errors = []
+    for choice in choices:
+        try:
+            return choice, await trial(choice)
+        except asyncpg.SyntaxOrAccessError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 class _Negotiation:
@@ -125,17 +135,13 @@ class _Negotiation:
         return settled
 
     async def settle(self) -> list[str]:
-        errors: list[Exception] = []
-        for candidate, is_shared in dict.fromkeys(self.candidates()):
-            try:
-                casts = await self.probe(list(candidate), is_shared)
-                if "::text[]" in casts:  # untyped, a list also passes where only jsonb will do
-                    await self.probe(casts)
-                break
-            except asyncpg.SyntaxOrAccessError as error:
-                errors.append(error)
-        else:
-            raise errors[0]
+        async def trial(candidate: tuple[tuple[str, ...], bool]) -> list[str]:
+            casts = await self.probe(list(candidate[0]), candidate[1])
+            if "::text[]" in casts:  # untyped, a list also passes where only jsonb will do
+                await self.probe(casts)
+            return casts
+
+        _, casts = await _first_accepted(dict.fromkeys(self.candidates()), trial)
         # Only the ints that must narrow do: an id beyond 32 bits may stand in the same statement.
         for n, narrow in enumerate(casts):
             if re.match("::int8.*::int[24]", narrow):
