@@ -159,6 +159,26 @@ async def test_both_paths_leave_the_same_rows_results_and_errors(project, twin):
     assert states == ["4MBtrue0"]
 
 
+async def test_the_log_says_once_why_a_package_is_not_batched(project):
+    reasons = {
+        "listed": ('parameters: {ids: {type: "int[]", default: []}}', "sql: SELECT 1", "a list"),
+        "hasty": ("timeout: 1900ms", "sql: SELECT 1", 'the timeout of "hasty"'),
+        "looped": ("", "name: x, while: 'false', tasks: [{sql: SELECT 1}]", 'the task "x"'),
+        "plain": ("", "sql: SELECT 1", None),
+    }
+    for name, (keys, task, _) in reasons.items():
+        project.write(name, f"{keys}\ntasks: [{{{task}}}]")
+    await project.publish(*({"id": f"{p}{n}", "package": p} for p in reasons for n in range(20)))
+    log = (await project.burst()).err
+    assert sorted(
+        line.partition("INFO    ")[2] for line in log.splitlines() if "batch" in line
+    ) == [
+        f'"{name}" is not batched, because of {reason}.'
+        for name, (_, _, reason) in sorted(reasons.items())
+        if reason
+    ]
+
+
 async def test_a_job_that_runs_long_finishes_on_the_ordinary_path_at_no_cost(project):
     await project.db.execute(TABLES)
     project.write(

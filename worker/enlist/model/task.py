@@ -153,6 +153,11 @@ class Container(Task):
     async def run(self, step: Any) -> None:
         await step.run_children()
 
+    async def compile(self, procedure: Any) -> bool:
+        if not self.repeats:
+            await procedure.children()
+        return not self.repeats
+
 
 KINDS: dict[str, type[Task]] = {}
 K = TypeVar("K", bound=type[Task])

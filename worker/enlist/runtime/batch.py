@@ -80,7 +80,9 @@ class Batcher:
                 is_clean = True
             finally:
                 home.release(session) if is_clean else await home.restore(session)
-        except Unfit:
+        except Unfit as reason:
+            if self._rest < float("inf"):
+                log.info('"%s" is not batched, because of %s.', self._plan.package.name, reason)
             self._rest_for(float("inf"))
         except (Outage, TaskError, *DRIVER_ERRORS) as error:
             await self._recover(batch, error)
@@ -104,7 +106,7 @@ class Batcher:
         if self.compiled is None or time.monotonic() + ahead > self._compiled_until:
             # Cutting off a commit that waits for a standby would report it as durable.
             if session.database.facts["has_standbys"]:
-                raise Unfit
+                raise Unfit("synchronous standbys")
             self.compiled = None
             async with asyncio.timeout(10 * CUT_OFF_SECONDS):
                 self.compiled = await compile_plan(session, self._plan, self._runner.queue_of)

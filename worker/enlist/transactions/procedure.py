@@ -33,7 +33,7 @@ _PLAIN_IN_JSON = ("int", "decimal", "text", "bool", "uuid", "date")
 
 
 class Unfit(Exception):
-    """The package stays on the ordinary path."""
+    """The package stays on the ordinary path. The text says what in it is the reason."""
 
 
 @dataclass
@@ -60,43 +60,41 @@ class Procedure:
     def declare(self, kind: Type, value: str = "NULL") -> Slot:
         """A variable that starts each job as `value`."""
         if not isinstance(kind, str) or kind.endswith("[]"):
-            raise Unfit
+            raise Unfit("a list")
         name = f"enlist_v{len(self.declarations)}"
         self.declarations.append(f"{name} {sent_as(kind)} := {value};")
         return Slot(name, kind)
 
     def read(self, name: str) -> Slot:
         if name not in self.slots or not self.slots[name].is_certain:
-            raise Unfit
+            raise Unfit(f'"{name}", which is a field or may be unset')
         return self.slots[name]
 
     def assign(self, name: str, kind: Type, value: str) -> None:
-        package, slot = self.plan.package, self.slots.get(name)
-        if name in package.variables or name in package.parameters:
-            if not slot or (slot.type != kind and (kind, slot.type) != ("int", "decimal")):
-                raise Unfit
-        elif not slot:
+        package = self.plan.package
+        if not (slot := self.slots.get(name)):
             slot = self.slots[name] = self.declare(kind)
             slot.is_certain = not self.conditions
-        elif slot.type != kind:
-            raise Unfit
+        is_declared = name in package.variables or name in package.parameters
+        if slot.type != kind and not (is_declared and (kind, slot.type) == ("int", "decimal")):
+            raise Unfit(f'"{name}", which is {slot.type} and is given {kind}')
         # In Python, JSON's null and SQL's NULL are one.
         value = f"nullif({value}::jsonb, 'null')::text" if kind == "json" else value
         self.lines.append(f"{slot.name} := {value};")
 
     def as_json(self, slot: Slot) -> str:
         if slot.type not in _PLAIN_IN_JSON and not str(slot.type).startswith("sql:"):
-            raise Unfit
+            raise Unfit(f"a {slot.type} value that is returned or submitted")
         return slot.name
 
     def template(self, template: object, kind: str | None = None) -> str:
         """The SQL for a template's value, which must be of type `kind`; without one, as text."""
         if not isinstance(template, str):
-            raise Unfit
+            raise Unfit("a list or a mapping that holds variables")
         if (whole := templates.WHOLE.fullmatch(template)) and kind:
             slot = self.read(whole[1])
             if slot.type != kind:
-                raise Unfit
+                raise Unfit(f"{template}, which is {slot.type} and is submitted as {kind}")
             value = self.as_json(slot)
         else:
             pieces = ["", whole[1], ""] if whole else templates.INSIDE.split(template)
@@ -104,7 +102,7 @@ class Procedure:
             if kind not in (None, "text") or any(
                 s.type not in ("text", "int", "uuid") for s in slots
             ):
-                raise Unfit
+                raise Unfit(f"the types in {template}")
             pieces[0::2] = map(sql.quote_text, pieces[0::2])
             pieces[1::2] = (f"{slot.name}::text" for slot in slots)
             value = f"({' || '.join(pieces)})"
@@ -140,7 +138,7 @@ class Procedure:
 
     async def _bind(self, statement: sql.Statement, wants_rows: bool) -> tuple[Binding, str]:
         if not statement.is_query or statement.selects_into or _TELLTALES & {*statement.words}:
-            raise Unfit
+            raise Unfit("a statement that could act otherwise inside a procedure")
         values = {name: Typed(self.read(name).type, None) for name in statement.references}
         binding = await bind(self.session, statement, values, wants_rows)
         return binding, binding.render(lambda name: self.slots[name].name)
@@ -167,7 +165,7 @@ class Procedure:
             for c in binding.prepared.get_attributes()
         }
         if not columns or len(columns) < len(binding.columns):
-            raise Unfit
+            raise Unfit("columns without names of their own")
         self.lines.append(f"{text}\nINTO STRICT enlist_row;")
         # If a column's type changed, an assignment would round its values without a word.
         # COALESCE gives a domain's base type, as the statement's description does.
@@ -181,26 +179,23 @@ class Procedure:
         """Compile the tasks of the container at hand."""
         nodes = self.node.children
         for node in nodes:
-            follows = [edge.constraint for edge in node.edges] == ["follows"] * (
-                node is not nodes[0]
-            )
-            if (
-                not follows
-                or node.connection != HOME
-                or (node.timeout or SHORTEST_TIMEOUT) < SHORTEST_TIMEOUT
-            ):
-                raise Unfit
+            if [edge.constraint for edge in node.edges] != ["follows"] * (node is not nodes[0]):
+                raise Unfit(f'the order of "{node.label}"')
+            if node.connection != HOME:
+                raise Unfit(f'the connection of "{node.label}"')
             if not node.task.disabled:
-                await self._task(node)
+                await self.add(node)
 
-    async def _task(self, node: Node) -> None:
+    async def add(self, node: Node) -> None:
+        if (node.timeout or SHORTEST_TIMEOUT) < SHORTEST_TIMEOUT:
+            raise Unfit(f'the timeout of "{node.label}"')
         if condition := node.task.when:
             [(_, holds)] = await self.fetch_row(sql.expression(condition, test=True))
             self.lines.append(f"IF {holds} THEN")
             self.conditions += 1
         self.node = node
         if not await node.task.compile(self):
-            raise Unfit
+            raise Unfit(f'the task "{node.label}"')
         if condition:
             self.lines.append("END IF;")
             self.conditions -= 1
@@ -227,13 +222,10 @@ async def compile_plan(session: Session, plan: Plan, queue_of: Callable[[str], s
         procedure.slots[name] = procedure.declare(declaration.type, f"enlist_a{n}[enlist_n]")
     procedure.slots["job_id"] = Slot("enlist_id", "text")
     procedure.slots["attempt"] = procedure.declare("int", "1")
-    if (plan.root.timeout or SHORTEST_TIMEOUT) < SHORTEST_TIMEOUT:
-        raise Unfit
-    procedure.node = plan.root
-    await procedure.children()
+    await procedure.add(plan.root)
     if package.returns:
-        if not set(package.returns) <= set(procedure.slots):
-            raise Unfit
+        if unset := set(package.returns) - set(procedure.slots):
+            raise Unfit(f'returning "{min(unset)}", which no task sets')
         result = _json_object({n: procedure.as_json(procedure.slots[n]) for n in package.returns})
         procedure.lines.append(receipts.store_result("enlist_id", result) + ";")
 
