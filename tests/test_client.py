@@ -206,7 +206,7 @@ def test_ctrl_c_ends_a_blocking_call(stuck, monkeypatch, handler_closes):
                 client.close()
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("enlist.client.blocking.SimpleQueue", Interrupted)
+    monkeypatch.setattr("enlist.crossing.SimpleQueue", Interrupted)
     with client:
         with pytest.raises(KeyboardInterrupt):
             client.job("a").result()

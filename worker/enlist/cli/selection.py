@@ -60,9 +60,6 @@ async def require_named(db: Session, command: str, selection: Selection) -> None
     is_change = command in ("replay", "discard", "restore")
     if is_change and package and not await is_known(package=package):
         raise InputError(f'Package "{cell(package)}" has no dead letter. See: enlist dead list')
-    for job in selection.jobs:
-        if not await is_known(jobs=[job]) and await is_known(group=job):
-            raise InputError(f"That is a group, not a job. Write: --group {job}")
     named = {f'Job "{cell(job)}" has': Selection(state, jobs=[job]) for job in selection.jobs}
     named |= {f"Number {n} is": Selection(state, letters=[n]) for n in selection.letters}
     for subject, one in named.items():
@@ -71,4 +68,6 @@ async def require_named(db: Session, command: str, selection: Selection) -> None
         if other := await latest(db, replace(one, state=None), 1):
             actual = other[0]["state"]
             raise InputError(f"{subject} no {state} dead letter. Its letter is {actual}.")
+        if one.jobs and await is_known(group=one.jobs[0]):
+            raise InputError(f"That is a group, not a job. Write: --group {one.jobs[0]}")
         raise InputError(f"{subject} no dead letter. See: enlist dead list")

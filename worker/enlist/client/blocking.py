@@ -10,17 +10,16 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from queue import SimpleQueue
-from typing import Any, Generic, Self, TypeAlias, TypeVar, cast
+from typing import Any, Self, TypeAlias, TypeVar
 
 import uvloop
 
 from enlist.client import drivers
 from enlist.client.asynchronous import AsyncClient, AsyncJob, Duration
 from enlist.client.batches import Batch, Id, IdRule, Row, batches, prepare, single
+from enlist.crossing import Call
 from enlist.errors import InputError, Unreachable
 from enlist.settings import Settings
 
@@ -37,9 +36,10 @@ class Job:
     _digest: bytes | None = field(default=None, repr=False)
 
     def _ask(self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> T:
-        return self._client._start(
+        call = self._client._start(
             lambda client: method(AsyncJob(client, self.id, self._digest), *arguments)
-        ).wait()
+        )
+        return _wait(call)
 
     def status(self) -> dict[str, Any] | None:
         return self._ask(AsyncJob.status)
@@ -72,41 +72,11 @@ class _Loop:
                 self._thread.join()
 
 
-class _Call(Generic[T]):
-    """An action under way on the loop.
-
-    anyio's portal and `run_coroutine_threadsafe` would do, but add a tenth or more to a submit.
-    """
-
-    def __init__(self, on: _Loop, action: Action[T]) -> None:
-        self._on = on
-        self._outcome: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
-        on.loop.call_soon_threadsafe(self._begin, action)
-
-    def _begin(self, action: Action[T]) -> None:
-        self._task = self._on.loop.create_task(self._run(action))
-
-    async def _run(self, action: Action[T]) -> None:
-        try:
-            self._outcome.put((await action(self._on.client), None))
-        except asyncio.CancelledError:
-            self._outcome.put((None, Unreachable("The client was closed during the call.")))
-        except Exception as error:
-            self._outcome.put((None, error))
-
-    def cancel(self) -> None:
-        with suppress(RuntimeError):  # the client has been closed meanwhile
-            self._on.loop.call_soon_threadsafe(lambda: self._task.cancel())
-
-    def wait(self) -> T:
-        try:
-            result, error = self._outcome.get()
-        except BaseException:  # such as Ctrl-C
-            self.cancel()
-            raise
-        if error:
-            raise error
-        return cast(T, result)
+def _wait(call: Call[T]) -> T:
+    try:
+        return call.wait()
+    except asyncio.CancelledError:
+        raise Unreachable("The client was closed during the call.") from None
 
 
 class Client:
@@ -129,12 +99,12 @@ class Client:
         self._loop: _Loop | None = None
         self._stop: Callable[[], object] = lambda: None
 
-    def _start(self, action: Action[T]) -> _Call[T]:
+    def _start(self, action: Action[T]) -> Call[T]:
         with self._lock:
             if not self._loop or self._loop.pid != os.getpid():
                 self._loop = _Loop(self._model._settings)
                 self._stop = weakref.finalize(self, self._loop.close)
-            return _Call(self._loop, action)
+            return Call(self._loop.loop, partial(action, self._loop.client))
 
     def submit(
         self,
@@ -171,7 +141,7 @@ class Client:
             for batch in stream:
                 if connection is None:
                     if last:
-                        last.wait()
+                        _wait(last)
                     last = self._start(partial(AsyncClient._store, batch=batch))
                 elif inspect.iscoroutine(unsent := drivers.enqueue(connection, batch)):
                     unsent.close()
@@ -182,7 +152,7 @@ class Client:
                 last.cancel()
             raise
         if last:
-            last.wait()
+            _wait(last)
 
     def job(self, id: Id) -> Job:
         return Job(self, self._model.job(id).id)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from enlist.crossing import Call
 from enlist.errors import TaskError
-from enlist.tasks import _threads
 from enlist.tasks._context import Connection, Cursor, Guarded
 
 _ROWS_AT_ONCE = 10_000
@@ -24,7 +24,8 @@ class Blocking:
             if asyncio._get_running_loop() is self._loop:  # to wait here would stop every job
                 value.close()
                 raise TaskError("ctx cannot be used by a callback that one of its own calls runs.")
-            value = _threads.wait_for(value, self._loop)
+            coroutine = value
+            value = Call(self._loop, lambda: coroutine).wait()
         is_ours = isinstance(value, Connection | Guarded) or hasattr(value, "__aenter__")
         return Blocking(value, self._loop) if is_ours else value
 

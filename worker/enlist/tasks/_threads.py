@@ -1,13 +1,11 @@
-"""Threads for tasks that block, and their calls back into the event loop.
+"""Threads for tasks that block.
 
 There is no limit, since a thread that outlives its timeout must not keep another job waiting.
 """
 
-import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
 
 _idle: list[SimpleQueue[Callable[[], None]]] = []
 
@@ -26,20 +24,3 @@ def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
     while True:
         inbox.get()()
         _idle.append(inbox)
-
-
-def wait_for(call: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> Any:
-    """As `asyncio.run_coroutine_threadsafe(...).result()`, with fewer turns of the loop."""
-    answer: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-
-    async def relay() -> None:
-        try:
-            answer.put((await call, None))
-        except BaseException as error:
-            answer.put((None, error))
-
-    loop.call_soon_threadsafe(lambda: asyncio.Task(relay(), loop=loop))
-    result, error = answer.get()
-    if error:
-        raise error
-    return result
