@@ -238,3 +238,24 @@ async def test_rows_that_nobody_reads_are_computed_and_counted_but_not_decoded(t
     assert (await things.run("post", {"n": 1})).result == {"booked": 2}
     assert await things.column("SELECT n FROM ledger ORDER BY n") == [1, 2, 3]
     assert "SELECT * FROM f(...)" in await evaluate(things, "SELECT book(4)")
+
+
+async def test_columns_of_unusual_types_are_read_as_their_text(things):
+    await things.db.execute("""
+        CREATE DOMAIN span AS interval; CREATE DOMAIN long_span AS span;
+        CREATE DOMAIN spans AS span[]; CREATE TYPE pair AS (a int, b mood);
+    """)
+    for expression in (
+        *(f"'1 day'::{kind}" for kind in ("span", "long_span", "interval(2)")),
+        *(f"'{{1 day}}'::{kind}" for kind in ("span[]", "spans")),
+        "ARRAY['calm'::mood]",
+        "ROW(1, 'a')",
+        "ROW(1, 'calm')::pair",
+        "pg_sleep(0)",
+        "'things'::regclass",
+        "point(1, 2)",
+        "int4range(1, 3)",
+        "'a'::char(3)",
+    ):
+        expected = await things.db.fetchval(f"SELECT ({expression})::text")
+        assert await evaluate(things, f"SELECT {expression}") == expected, expression

@@ -195,23 +195,34 @@ async def test_a_job_that_runs_long_finishes_on_the_ordinary_path_at_no_cost(pro
     assert await project.column("SELECT is_batch FROM paths") == [False]
 
 
-async def test_a_column_that_changes_its_type_is_never_rounded(project):
+@pytest.mark.parametrize("is_fast", [True, False])
+@pytest.mark.parametrize(
+    ("old", "first", "new", "second"),
+    [
+        ("int", "1", "numeric", "1.5"),
+        ("date", "2026-03-25", "timestamptz", "2026-03-25 15:30:00+00"),
+        ("time", "10:00:00", "timetz", "10:00:00+05"),
+    ],
+)
+async def test_a_column_that_changes_its_type_is_never_rounded(
+    project, is_fast, old, first, new, second
+):
     await project.db.execute(
-        "CREATE TABLE price (v int); INSERT INTO price VALUES (1); CREATE TABLE copies (v numeric)"
+        f"CREATE TABLE source AS SELECT '{first}'::{old} AS v; CREATE TABLE copies (v {new})"
     )
     project.write(
-        "copy_price",
+        "copy",
         """
         retry: {attempts: 1}
         tasks:
-          - {sql: SELECT v FROM price, into: [v]}
+          - {sql: SELECT v FROM source, into: [v]}
           - sql: INSERT INTO copies VALUES (:v)
         """,
     )
-    await project.worker()
-    await project.submit("copy_price")
+    await project.worker(env={"ENLIST_FAST_PATH": str(is_fast)})
+    await project.submit("copy")
     await project.until("SELECT count(*) FROM copies", 1)
-    await project.db.execute("ALTER TABLE price ALTER v TYPE numeric; UPDATE price SET v = 1.5")
-    await project.publish(*({"id": n, "package": "copy_price"} for n in range(50)))
+    await project.db.execute(f"ALTER TABLE source ALTER v TYPE {new} USING '{second}'")
+    await project.publish(*({"id": n, "package": "copy"} for n in range(50)))
     await project.until("SELECT count(*) FROM copies", 51)
-    assert await project.db.fetchval("SELECT sum(v) FROM copies") == 76
+    assert await project.db.fetchval(f"SELECT count(*) FROM copies WHERE v = '{second}'") == 50

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, product
 from typing import Any
 
@@ -83,11 +83,19 @@ def _from_server(kind: Type, value: Any) -> Any:
     return value
 
 
-def _read_as(column: str, kind: Type) -> str:
-    """The SQL that reads a column whole: as text, where asyncpg would lose some of it."""
-    if kind in _MOMENTS:
-        return f"to_json({column}) #>> '{{}}'"
-    return f"{column}::text" if str(kind).startswith("sql:") else column
+def _needs_text(kind: Type) -> bool:
+    """Whether asyncpg would lose some of such a value."""
+    return kind in _MOMENTS or str(kind).startswith("sql:")
+
+
+def _read_as(column: str, kind: Type, oid: int) -> str:
+    if not _needs_text(kind):
+        return column
+    text = f"to_json({column}) #>> '{{}}'" if kind in _MOMENTS else f"{column}::text"
+    # As text, a new type would go unnoticed. Looking up a type that is not there raises 42704.
+    found = f"pg_typeof(coalesce({column}, NULL))::oid"
+    changed = f"('enlist_column_has_changed_to_' || {found})::regtype::text"
+    return f"CASE {found} WHEN {oid}::oid THEN {text} ELSE {changed} END"
 
 
 @dataclass(slots=True)
@@ -99,14 +107,17 @@ class Binding:
     casts: list[str]  # for each reference
     prepared: "PreparedStatement[asyncpg.Record]"
     columns: list[tuple[str, Type]]
-    is_wrapped: bool = False
+    wrapping: list[str] = field(default_factory=list)  # how each column is read, if any needs it
     expires_at: float = 0
 
     def render(self, value_of: Callable[[str], str]) -> str:
         """The statement's text, given the SQL for each reference's value."""
         pairs = zip(self.statement.references, self.casts, strict=True)
         text = self.statement.render([f"({value_of(name)}{cast})" for name, cast in pairs])
-        return _as_text(text, self.columns) if self.is_wrapped else text
+        if not self.wrapping:
+            return text
+        names = ", ".join(f"c{n}" for n in range(len(self.columns)))
+        return around(text, f"SELECT {', '.join(self.wrapping)}", f"({names}) AS")
 
     def sent(self, name: str, typed: Typed) -> Typed:
         """A value in the form that was chosen for it."""
@@ -121,12 +132,6 @@ class Binding:
             Typed(kind, _from_server(kind, value))
             for (_, kind), value in zip(self.columns, row, strict=True)
         ]
-
-
-def _as_text(query: str, columns: list[tuple[str, Type]]) -> str:
-    names = [f"c{n}" for n in range(len(columns))]
-    read = [f"{_read_as(n, kind)} AS {n}" for n, (_, kind) in zip(names, columns, strict=True)]
-    return around(query, f"SELECT {', '.join(read)}", f"({', '.join(names)}) AS")
 
 
 def _numbered(statement: Statement) -> Callable[[str], str]:
@@ -150,20 +155,22 @@ async def bind(
     pairs = zip(statement.references, casts, strict=True)
     prepared = await session.prepare(statement.render([f"({numbered(n)}{c})" for n, c in pairs]))
     binding = Binding(statement, kinds, casts, prepared, [])
-    if {"text", "text[]"} & set(map(str, kinds.values())):
-        binding.expires_at = time.monotonic() + CAST_SECONDS
     for column in prepared.get_attributes() if wants_rows else ():
         name, is_list = column.type.name.removesuffix("[]"), column.type.name.endswith("[]")
         if column.type.schema == "pg_catalog" and name in LISTED:
             kind = LISTED[name] + "[]" * is_list
         else:
             kind = f"sql:{await session.fetchval(BASE_TYPE, column.type.oid)}"
-        binding.is_wrapped |= _read_as("", kind) != ""
         binding.columns.append((column.name, kind))
-    if binding.is_wrapped:
+    if any(_needs_text(kind) for _, kind in binding.columns):
         if not statement.is_query:
             raise TaskError("This statement returns a type that Enlist lacks. Have it return text.")
+        for n, column in enumerate(prepared.get_attributes()):
+            read = _read_as(f"c{n}", binding.columns[n][1], column.type.oid)
+            binding.wrapping.append(f"{read} AS c{n}")
         binding.prepared = await session.prepare(binding.render(numbered))
+    if {"text", "text[]"} & set(map(str, kinds.values())):
+        binding.expires_at = time.monotonic() + CAST_SECONDS
     return binding
 
 
