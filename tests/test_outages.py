@@ -253,7 +253,8 @@ async def test_an_idle_consumer_outlives_its_queue_and_never_runs_out_of_channel
     own_broker, monkeypatch
 ):
     shop, heard = own_broker, []
-    consumer = Consumer(shop.settings.broker, [shop.queue], [], 1, heard.append)
+    queues = [shop.queue + "x" * n for n in range(MOST_CHANNELS // 2 - 1)]
+    consumer = Consumer(shop.settings.broker, queues, [], 1, heard.append)
 
     async def steer():
         if not consumer.is_connected:
@@ -264,7 +265,7 @@ async def test_an_idle_consumer_outlives_its_queue_and_never_runs_out_of_channel
     try:
         await steer()
         monkeypatch.setattr("enlist.broker.link.SILENT_SECONDS", 0)
-        for _ in range(2 * MOST_CHANNELS):
+        for _ in range(3):
             await consumer.widen(1)
             assert consumer.is_connected
         await (await shop.channel()).queue_delete(shop.queue)

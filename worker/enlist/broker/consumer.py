@@ -103,9 +103,9 @@ class Consumer:
         for link in list(self._links.values()):
             if link.is_open and link.is_silent:
                 await self._talk(self._replace(link))
-        for link in [link for link in self._replaced if not link.is_holding]:
-            self._replaced.remove(link)
-            await link.close()
+            for old in [old for old in self._replaced if not old.is_holding]:
+                self._replaced.remove(old)
+                await old.close()
         links = [link for link in self._links.values() if not link.is_fixed]
         inherited = sum(
             s.held for link in links for s in link.subscriptions.values() if not s.is_active
