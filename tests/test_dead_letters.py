@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import re
 from decimal import Decimal
 from pathlib import Path
 from shlex import split
@@ -48,6 +49,7 @@ async def test_failures_of_one_cause_are_one_line_and_filters_choose_among_them(
         (["--search", "DIVISION"], 2),
         (["--search", "pay-12"], 1),
         (["--search", "%"], 0),
+        (["--search", large["cause"]], 12),
     ]:
         assert len((await morgue.dead("export", *filters)).out.splitlines()) == count, filters
 
@@ -244,6 +246,28 @@ async def test_a_replay_that_is_rolled_back_reports_no_new_ids_and_no_repeats(mo
         with pytest.raises(asyncpg.CheckViolationError):
             await anext(reports)
     assert (report.replayed, report.new_ids, report.repeats) == (0, [], {})
+
+
+@pytest.mark.parametrize("is_done", [False, True])
+async def test_a_late_copy_of_a_job_that_was_edited_is_a_duplicate(morgue, is_done):
+    await morgue.pay(1, amount=-5)
+    await morgue.mend()
+    await morgue.dead("replay", "pay-1", "--set", "amount=5")
+    if is_done:
+        await morgue.work()
+    await morgue.pay(1, amount=-5)
+    assert (await morgue.paid(), await morgue.states()) == ([1], ["replayed"])
+    await morgue.pay(1, amount=6)
+    assert await morgue.states() == ["replayed", "open"]
+
+
+async def test_what_show_prints_finds_the_letter_again(morgue):
+    await morgue.project.publish(b'{"id":"a","package":"pay","parameters":{"id":19}}')
+    await morgue.work()
+    await morgue.dead("discard", "--search", '"id": 19')
+    assert "enlist dead restore" in (await morgue.dead("replay", "a", expect=2)).err
+    [closed] = re.findall(r"closed +([\d :-]+)", (await morgue.dead("show", "a")).out)
+    assert "Restored 1 " in (await morgue.dead("restore", "--discarded-at", closed)).out
 
 
 async def test_an_id_conflict_replays_only_under_a_new_id(morgue):

@@ -24,7 +24,7 @@ def print_groups(groups: list[dict[str, Any]], state: str | None) -> None:
     letters = counted(largest["total"], "dead letter")
     say(f"\n{letters} in {counted(largest['groups'], 'group')}{cut}.")
     flags = f"--group {largest['group']}" + f" --state {state}" * (state != "open")
-    return say(f"To look into one: enlist dead show {flags}", dim=True)
+    return say(f"To look into one: enlist dead show {flags} --limit 1", dim=True)
 
 
 def print_letters(letters: list[dict[str, Any]], total: int) -> None:
@@ -91,6 +91,10 @@ def print_report(report: Report) -> None:
         say(f"Letter {one['letter']} (job {cell(one['id'])}) is now job {one['new_id']}")
     verb = "Would replay" if report.dry_run else "Replayed"
     say(f"{verb} {counted(report.replayed, 'dead letter')}.")
+    if report.replayed and not report.dry_run:
+        say("A job that fails for good again returns to: enlist dead list", dim=True)
+    if report.replayed + report.left < report.wanted:
+        say(f"It ended before all {report.wanted:,}. The same command goes on with the rest.")
     for why, first in report.refusals.items():
         example = f"letter {first['letter']}" + f" (job {cell(first['id'])})" * bool(first["id"])
         more = f" and {first['count'] - 1:,} more" * (first["count"] > 1)

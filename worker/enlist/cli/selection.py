@@ -67,7 +67,8 @@ async def require_named(db: Session, command: str, selection: Selection) -> None
             continue
         if other := await latest(db, replace(one, state=None), 1):
             actual = other[0]["state"]
-            raise InputError(f"{subject} no {state} dead letter. Its letter is {actual}.")
+            cure = " To undo that: enlist dead restore" * (actual == "discarded")
+            raise InputError(f"{subject} no {state} dead letter. Its letter is {actual}.{cure}")
         if one.jobs and await is_known(group=one.jobs[0]):
             raise InputError(f"That is a group, not a job. Write: --group {one.jobs[0]}")
         raise InputError(f"{subject} no dead letter. See: enlist dead list")

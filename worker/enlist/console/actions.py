@@ -21,7 +21,7 @@ from enlist.console.letters import (
     read_selection,
 )
 from enlist.console.views import CONSOLE, Console, link, render
-from enlist.errors import EnlistError
+from enlist.errors import EnlistError, InputError
 from enlist.redaction import presentable
 from enlist.settings import Settings
 from enlist.store.letter_search import Letter, Selection
@@ -38,7 +38,7 @@ class Run:
     def __init__(self, reports: AsyncIterator[Report], options: Options, back: str) -> None:
         self.back, self.report = back, Report(options.dry_run)
         self.job_id: str | None = None  # to follow, if it replayed one
-        self.form: list[tuple[str, Any]] = []  # what does in earnest what this one previewed
+        self.form: list[tuple[str, Any]] = []  # posted again, it replays what this one has not
         self.error, self.is_stopped = "", False
         self.task = asyncio.create_task(self._follow(reports))
 
@@ -135,7 +135,9 @@ async def progress(request: web.Request) -> web.Response:
 
 @routes.post("/dead/discard")
 async def discard(request: web.Request) -> web.Response:
-    _, selection = await _chosen(request)
+    form, selection = await _chosen(request)
+    if form.get("limit"):
+        raise InputError("Discarding takes no limit. To discard only some letters, tick them.")
     count, at = await letters.discard(request.app[CONSOLE].databases.home, selection)
     raise web.HTTPSeeOther(link("/dead", discarded=str(count), at=at.isoformat()))
 

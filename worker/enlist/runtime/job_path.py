@@ -25,7 +25,7 @@ from enlist.runtime.backlog import Backlog
 from enlist.runtime.gates import Outages, Solitude, Throttle
 from enlist.runtime.policy import DEATHS_ALONE, UNKNOWN, Action, Decision, decide
 from enlist.runtime.tally import Tally
-from enlist.store import dead_letters, outbox, receipts
+from enlist.store import dead_letters, jobs, outbox, receipts
 from enlist.store.receipts import Receipt
 from enlist.transactions import recovery
 from enlist.transactions.transaction import Opening
@@ -121,10 +121,10 @@ class JobPath:
         return bool(queue) and queue not in self.queues and not arrival.delivery.link.is_fixed
 
     async def _decided(self, arrival: Arrival, job: Job, receipt: Receipt) -> Decision:
-        if not receipt.is_for(job):
+        if not (receipt.is_for(job) or await self._was_edited(job)):
             why = (
                 "This id already belongs to a job with another package or other parameters "
-                '(19.90 and "19.90" differ). '
+                "(a number differs from the same digits in quotes). "
                 "Give each job its own id; to run this one, replay it with --new-id."
             )
             return await self._file(arrival, "id_conflict", why)
@@ -132,6 +132,10 @@ class JobPath:
             await recovery.finish_job(self.runner.databases, job.id)
         self._count(job.package, "duplicate")
         return DONE
+
+    async def _was_edited(self, job: Job) -> bool:
+        async with self.runner.databases.home.session() as db:
+            return await jobs.was_edited(db, job.id, job.digest)
 
     async def _resume(self, arrival: Arrival, job: Job, receipt: Receipt) -> Attempt:
         """Run a job that may have been here before, and may be what killed its last worker."""

@@ -48,4 +48,5 @@ def fold(error: str, values: Iterable[object] = ()) -> str:
         for value in sorted(own, key=lambda value: (-len(value), value)):
             parts[n] = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "#", parts[n])
         parts[n] = _NUMBERS.sub("#", _ID.sub("#", parts[n]))
-    return "".join(parts)[:LONGEST]
+    cause = "".join(parts)
+    return cause if len(cause) <= LONGEST else f"{cause[: LONGEST - 1]}…"

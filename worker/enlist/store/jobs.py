@@ -44,12 +44,11 @@ ATTEMPTS = """
         UNION ALL SELECT NULL, number, details FROM enlist.attempts WHERE job_id = $1) AS history
 """
 # A job that was edited for its replay has another digest, and is still the same job.
-IS_ANOTHERS = """
-    SELECT digest <> $2 AND NOT EXISTS (
-        SELECT FROM enlist.dead_letters WHERE job_id = $1 AND digest = $2
-           AND state = 'replayed' AND reason <> 'id_conflict')
-    FROM enlist.receipts WHERE job_id = $1
+WAS_EDITED = """
+    SELECT EXISTS (SELECT FROM enlist.dead_letters WHERE job_id = $1 AND digest = $2
+                      AND edited IS NOT NULL AND replayed_as IS NULL)
 """
+IS_ANOTHERS = f"SELECT digest <> $2 AND NOT ({WAS_EDITED}) FROM enlist.receipts WHERE job_id = $1"
 CANCEL = """
     WITH unsent AS (
         DELETE FROM enlist.outbox WHERE id IN (
@@ -88,6 +87,11 @@ async def describe(db: Session, job_id: str) -> dict[str, Any] | None:
             for path, state, count in await checkpoints.summary(db, job_id)
         ]
     return found
+
+
+async def was_edited(db: Session, job_id: str, digest: bytes) -> bool:
+    """Whether the job with this digest died, and an edited one has taken its place."""
+    return bool(await db.fetchval(WAS_EDITED, job_id, digest))
 
 
 async def is_anothers(db: Session, job_id: str, digest: bytes) -> bool:

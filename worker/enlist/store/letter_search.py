@@ -19,9 +19,11 @@ _CONDITIONS = {
     "letters": "id = ANY({0})",
     "after": "id > {0}",
     "until": "id <= {0}",
-    "closed_at": "closed_at = {0}",
-    "search": """(position(convert_to({0}, 'UTF8') IN body) > 0 OR
-        strpos(lower(concat_ws(' ', job_id, package, task, reason, error)), lower({0})) > 0)""",
+    "closed_at": "{0} IN (closed_at, date_trunc('second', closed_at))",
+    "search": """(
+        strpos(lower(concat_ws(' ', job_id, package, task, reason, error, cause)), lower({0})) > 0
+        OR position(convert_to({0}, 'UTF8') IN body) > 0
+        OR position(convert_to(nullif(replace({0}, '": ', '":'), {0}), 'UTF8') IN body) > 0)""",
 }
 
 # The counting reads only an index; each group's words come from its latest letter.
