@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 
@@ -61,6 +62,13 @@ async def test_a_date_takes_the_ticks_local_day_and_a_type_that_cannot_is_a_mist
     project.write("nightly", nightly % "int")
     with pytest.raises(enlist.InputError, match=r"nightly.yaml:1: .*cannot make a job of a tick"):
         load_packages(project.settings)
+
+
+async def test_check_prints_the_next_tick_in_the_schedules_zone(project):
+    schedule = 'schedule: {cron: "30 2 * * SUN", timezone: Asia/Tokyo}'
+    project.write("weekly", f"{schedule}\ntasks: [{{sql: SELECT 1}}]")
+    said = (await project.enlist("check")).out
+    assert re.search(r"in Asia/Tokyo; next on Sunday [\d-]+ at 02:30:00", said), said
 
 
 async def test_a_new_schedule_waits_and_a_missed_tick_is_submitted_by_one_worker(project):

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -85,7 +86,7 @@ async def test_a_broken_download_says_how_to_mend_it_and_that_way_works(project,
     assert "queues no retry" in (await project.enlist("job", "night")).out
 
     source.write_bytes(whole)
-    (project.folder / error.partition(":")[0]).unlink()
+    Path(re.search("this copy, (.*) on ", error)[1]).unlink()
     assert (await project.run("warehouse_nightly", DAY, id="night")).result == {"sales": 4}
 
 
@@ -117,5 +118,5 @@ async def test_a_restart_repeats_only_the_aggregation_that_failed(project, site)
 
     await project.db.execute("ALTER TABLE warehouse.units_by_product DROP extra")
     report = await project.run("warehouse_nightly", DAY, id="night")
-    assert [name for name, how in outcomes(report).items() if how == "done"] == ["by_product"]
+    assert {k: v for k, v in outcomes(report).items() if v != "resumed"} == {"by_product": "done"}
     assert await counts(project, sums) == [2, 3]

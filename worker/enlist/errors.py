@@ -106,4 +106,7 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
 
 def install_extra(extra: str) -> str:
     """The cure for a missing extra. By its bare name, pip would fetch another project."""
-    return f'Install the extra "{extra}": in a clone of Enlist, run pip install ".[{extra}]"'
+    return (
+        f'Install the extra "{extra}": pip install ".[{extra}]" in a clone of Enlist, '
+        f'or pip install "enlist[{extra}] @ git+<its URL>"'
+    )

@@ -3,10 +3,12 @@
 import logging
 import shlex
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING
 from uuid import uuid4
+from zoneinfo import ZoneInfo
 
 import click
 import uvloop
@@ -22,6 +24,7 @@ from enlist.settings import Settings
 from enlist.values import to_json
 
 if TYPE_CHECKING:
+    from enlist.model.package import Schedule
     from enlist.runtime.once import Report
 
 
@@ -40,17 +43,26 @@ def check(settings: Settings, chosen: tuple[str, ...], schema: bool, as_json: bo
         return print_json(json_schema())
     files = list(dict.fromkeys(Path(one) for one in chosen if Path(one).is_file()))
     names = [one for one in chosen if Path(one) not in files]
-    plans = load_packages(settings, only=names or None, files=files).values()
-    outlines = [
-        outline(plan.root)
-        for plan in plans
+    plans = [
+        plan
+        for plan in load_packages(settings, only=names or None, files=files).values()
         if not chosen or plan.package.name in names or Path(plan.package.source.file) in files
     ]
     if as_json:
-        return print_json(outlines)
-    for found in outlines:
-        click.echo(draw(found) + "\n")
-    return say(f"{counted(len(outlines), 'package')}, no mistakes.")
+        return print_json([outline(plan.root) for plan in plans])
+    for plan in plans:
+        click.echo(draw(outline(plan.root)))
+        if schedule := plan.package.schedule:
+            say(f'Scheduled "{schedule.cron}" in {schedule.timezone}; {_next_tick(schedule)}.')
+        say()
+    return say(f"{counted(len(plans), 'package')}, no mistakes.")
+
+
+def _next_tick(schedule: "Schedule") -> str:
+    from enlist.runtime.schedules import ticks_after
+
+    tick = next(ticks_after(schedule, datetime.now(UTC)))
+    return f"next on {tick.astimezone(ZoneInfo(schedule.timezone)):%A %Y-%m-%d at %H:%M:%S}"
 
 
 @click.command()

@@ -58,7 +58,8 @@ class AsyncJob:
         deadline, pause = now() + patience, 0.002
         while not (found := await self._ending()):
             if now() >= deadline:
-                raise TimeoutError(f"Job {self.id} has not finished in {patience:g}s; it goes on.")
+                late = f"Job {self.id} has not finished in {patience:g}s"
+                raise TimeoutError(f"{late}. If it was stored, it goes on.")
             pause = min(pause * 1.5, LONGEST_POLL_SECONDS)
             await asyncio.sleep(min(pause, deadline - now()))
         if found["state"] == "cancelled":

@@ -66,8 +66,8 @@ class Sandbox:
             finish(_ask(server, "execute", f"CREATE DATABASE {name} TEMPLATE {original}"))
         except (OSError, asyncpg.PostgresError) as error:
             raise InputError(
-                f"Cannot copy the test database at {address(url)}: {error}. Its role needs "
-                "CREATEDB and must own it, and nothing else may be connected to it."
+                f"Cannot copy the test database at {address(url)}: {str(error).rstrip('.')}. "
+                "Its role needs CREATEDB and must own it, and nothing else may be connected to it."
             ) from None
         drop = f"DROP DATABASE {name} WITH (FORCE)"
         self._stack.callback(lambda: finish(_ask(server, "execute", drop)))

@@ -125,7 +125,8 @@ def _connection_mistakes(task: Task, connections: Collection[str]) -> Iterator[M
             yield Mistake(
                 key,
                 f'uses the unknown connection "{name}". {near + " If not" if near else "To add it"}'
-                f", set ENLIST_CONNECTION_{name.upper()}, or {name} under [connections] in {FILE}.",
+                f", set ENLIST_CONNECTION_{name.upper()}, or {name} under [connections] in {FILE}"
+                ", or leave `enlist dev` running here.",
             )
 
 

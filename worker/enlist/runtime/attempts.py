@@ -40,9 +40,11 @@ class Attempt:
             return None
         outcomes = self.run.outcomes()
 
-        def filled(task: dict[str, Any]) -> dict[str, Any]:
-            below = {key: [filled(child) for child in task[key]] for key in ("tasks", "on_error")}
-            return task | below | outcomes.get(task["path"], {"outcome": "not run"})
+        def filled(task: dict[str, Any], otherwise: str = "not run") -> dict[str, Any]:
+            own = outcomes.get(task["path"], {"outcome": otherwise})
+            inside = "resumed" if own["outcome"] == "resumed" else "not run"
+            tasks = [filled(child, inside) for child in task["tasks"]]
+            return task | own | {"tasks": tasks, "on_error": [*map(filled, task["on_error"])]}
 
         return filled(outline(self.plan.root))
 

@@ -1,5 +1,6 @@
 """`load`: streams a delimited text file into a table."""
 
+import socket
 from collections.abc import Iterable
 from functools import partial
 
@@ -14,7 +15,7 @@ from enlist.tasks._step import Step
 from enlist.values import Typed
 
 _MEND_AT_SOURCE = (
-    "This job downloaded the file, so mend it at its source and delete this copy: "
+    "This job downloaded the file, so mend it at its source and delete this copy, {} on {}: "
     "the next attempt would reuse the copy as it is, or overwrite your edits."
 )
 
@@ -46,7 +47,8 @@ class Load(LoadOptions, Task):
             count = await load_file(await step.db.session(), path, self.table, self, progress)
         except TaskError as error:
             if isinstance(error.__cause__, FileFault) and is_downloaded(step, path):
-                raise TaskError(f"{error} {_MEND_AT_SOURCE}") from error.__cause__
+                cure = _MEND_AT_SOURCE.format(path.absolute(), socket.gethostname())
+                raise TaskError(f"{error} {cure}") from error.__cause__
             raise
         if self.count:
             step.assign(self.count, Typed("int", count))
