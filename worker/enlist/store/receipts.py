@@ -5,18 +5,22 @@ from typing import Any
 from uuid import UUID
 
 from enlist.job import Job
-from enlist.store.sessions import Session
+from enlist.store.sessions import UNLOCK, Session
 from enlist.values import to_json
 
 KEPT_ATTEMPTS = 1000
 
 
 def claim_new(job_id: str, digest: str, package: str) -> str:
-    """The statement that claims a job never seen before, around three SQL expressions."""
+    """The statement that claims a job never seen before, around three SQL expressions.
+
+    It also frees the last job's advisory locks, at less cost than a statement for that alone.
+    """
     return f"""
         INSERT INTO enlist.receipts (job_id, state, digest, package)
         SELECT {job_id}, 'done', {digest}, {package}
-        WHERE pg_try_advisory_xact_lock(enlist.job_lock({job_id})) ON CONFLICT DO NOTHING"""
+        WHERE {UNLOCK} IS NOT NULL AND pg_try_advisory_xact_lock(enlist.job_lock({job_id}))
+        ON CONFLICT DO NOTHING"""
 
 
 def store_result(job_id: str, result: str) -> str:

@@ -29,10 +29,12 @@ DRIVER_ERRORS = (
 )
 
 # Undoes whatever a job did to its session. DISCARD ALL would drop the prepared statements too.
-RESET = (
+RESET_BUT_LOCKS = (
     "SET SESSION AUTHORIZATION DEFAULT; RESET ALL; CLOSE ALL; UNLISTEN *; DISCARD TEMP; "
-    "DISCARD SEQUENCES; SELECT pg_advisory_unlock_all()"
+    "DISCARD SEQUENCES"
 )
+UNLOCK = "pg_advisory_unlock_all()"
+RESET = f"{RESET_BUT_LOCKS}; SELECT {UNLOCK}"
 
 DESCRIBE = """
     SELECT system_identifier || '.' || (

@@ -18,7 +18,7 @@ from enlist.model import templates
 from enlist.model.plan import Node, Plan
 from enlist.settings import HOME
 from enlist.store import outbox, receipts
-from enlist.store.sessions import RESET, Session
+from enlist.store.sessions import RESET_BUT_LOCKS, UNLOCK, Session
 from enlist.transactions.binding import Binding, as_iso, bind
 from enlist.transactions.casts import sent_as
 from enlist.values import Type, Typed
@@ -280,13 +280,12 @@ def _body(procedure: Procedure) -> str:
             ELSE
                 enlist_taken := enlist_taken || enlist_n; ROLLBACK AND CHAIN;
             END IF;
-            {_IN_PROCEDURE_RESET}
+            {_IN_PROCEDURE_RESET};
             EXIT WHEN clock_timestamp() > enlist_until;
         END LOOP;
+        PERFORM {UNLOCK};
         END"""
 
 
-# PL/pgSQL has a CLOSE of its own, and wants PERFORM for a SELECT.
-_IN_PROCEDURE_RESET = (
-    RESET.replace("CLOSE ALL", "EXECUTE 'CLOSE ALL'").replace("SELECT", "PERFORM") + ";"
-)
+# PL/pgSQL has a CLOSE of its own.
+_IN_PROCEDURE_RESET = RESET_BUT_LOCKS.replace("CLOSE ALL", "EXECUTE 'CLOSE ALL'")

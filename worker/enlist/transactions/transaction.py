@@ -15,7 +15,7 @@ from enlist.job import Job
 from enlist.model.plan import Node
 from enlist.settings import HOME
 from enlist.store import checkpoints, receipts
-from enlist.store.sessions import RESET, ROLLBACK_SECONDS, Session
+from enlist.store.sessions import RESET, RESET_BUT_LOCKS, ROLLBACK_SECONDS, Session
 from enlist.transactions import two_phase
 from enlist.transactions.explain import explain
 from enlist.values import checked_json
@@ -34,7 +34,7 @@ PREPARE_CLAIMS = f"""
 # COMMIT of an aborted transaction succeeds, having rolled back; the RESET before it raises.
 COMMIT = f"RESET synchronous_commit; COMMIT; {RESET}"
 # The reset must commit by itself, or a BEGIN after it would take it into the next transaction.
-COMMIT_BEFORE = f"RESET synchronous_commit; COMMIT; BEGIN; {RESET}; COMMIT"
+COMMIT_BEFORE = f"RESET synchronous_commit; COMMIT; BEGIN; {RESET_BUT_LOCKS}; COMMIT"
 # After an error of these classes, a commit may have happened all the same.
 _UNSURE = ("08", "53", "55", "57", "58", "XX")
 
