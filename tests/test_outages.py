@@ -1,6 +1,7 @@
 """Servers that go away, connections that break or go silent, and a broker that pushes back."""
 
 import asyncio
+import threading
 import time
 from contextlib import suppress
 
@@ -247,6 +248,44 @@ async def test_a_worker_consumes_again_after_a_crash_and_after_its_queue_is_dele
         await eventually(lambda: shop.column("TABLE ran"), ["a", "b"])
         assert await worker.stop() == 0
     assert "Traceback" not in worker.log
+
+
+async def test_a_program_ends_though_the_broker_never_answers_its_goodbye(shop):
+    await shop.declare()
+
+    async def program():
+        async with enlist.AsyncClient(proxy.url, queue=shop.queue) as client:
+            await client.submit("write")
+            for link in proxy.links:
+                link.is_silent = True
+
+    async with Proxy(shop.settings.broker) as proxy:
+        thread = threading.Thread(target=asyncio.run, args=[program()], daemon=True)
+        thread.start()
+        await eventually(thread.is_alive, False)
+    assert await shop.ready() == 1
+
+
+async def test_a_worker_exits_though_a_job_has_left_a_task_that_ignores_cancellation(shop):
+    shop.write(
+        "stubborn.py",
+        """
+        import asyncio, contextlib, enlist
+
+        async def for_ever():
+            while True:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.sleep(1)
+
+        @enlist.package
+        async def stubborn(ctx):
+            asyncio.create_task(for_ever())
+            await ctx.db.execute("INSERT INTO ran VALUES ($1)", ctx.job_id)
+        """,
+    )
+    await shop.submit("stubborn", id="a")
+    await shop.burst()
+    await ran(shop, ["a"])
 
 
 async def test_an_idle_consumer_outlives_its_queue_and_never_runs_out_of_channels(

@@ -88,3 +88,7 @@ async def close(closable: AbstractConnection | AbstractChannel) -> None:
     closing.add_done_callback(lambda task: task.cancelled() or task.exception())
     with anyio.CancelScope(shield=True):
         await asyncio.wait([closing], timeout=2)
+        if isinstance(closable, aio_pika.Connection) and not closing.done():
+            # Left under way, aio-pika's close would keep the program from ever ending.
+            closable.kwargs["transport_factory"].cut()
+            await asyncio.wait([closing], timeout=2)

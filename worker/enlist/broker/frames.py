@@ -56,6 +56,9 @@ class Tap(TransportFactory):
         if not self._writer.is_closing():
             self._writer.write(data)
 
+    def cut(self) -> None:
+        self._writer.transport.abort()
+
     def _feed(self, data: bytes) -> None:
         data, position, others = self._rest + data, 0, []
         while position + 7 < len(data):

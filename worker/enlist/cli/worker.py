@@ -15,6 +15,8 @@ from enlist.errors import PackageError
 from enlist.runtime import logs
 from enlist.settings import Settings
 
+STRAGGLER_SECONDS = 2
+
 
 @click.command()
 @click.option("--queue", "queues", multiple=True, help="Consume only this queue. Repeatable.")
@@ -48,7 +50,14 @@ def worker(settings: Settings, queues: tuple[str, ...], burst: bool, http: str |
             gc.set_threshold(10_000)
             await running.run(burst)
 
-    uvloop.run(main())
+    runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+    try:
+        runner.run(main())
+    finally:
+        # Closing waits for every task, and one that a job has left may ignore its cancellation.
+        runner.get_loop().call_later(STRAGGLER_SECONDS, runner.get_loop().stop)
+        with suppress(RuntimeError):
+            runner.close()
 
 
 @click.command()
