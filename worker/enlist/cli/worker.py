@@ -16,6 +16,13 @@ from enlist.runtime import logs
 from enlist.settings import Settings
 
 STRAGGLER_SECONDS = 2
+COLLECT_SECONDS = 15
+
+
+def _collect_garbage() -> None:
+    """Broken connections leave few objects with large buffers, which set off no collection."""
+    gc.collect()
+    asyncio.get_running_loop().call_later(COLLECT_SECONDS, _collect_garbage)
 
 
 @click.command()
@@ -48,6 +55,7 @@ def worker(settings: Settings, queues: tuple[str, ...], burst: bool, http: str |
             # The collector need not walk the modules again and again, nor stop every few jobs.
             gc.freeze()
             gc.set_threshold(10_000)
+            _collect_garbage()
             await running.run(burst)
 
     runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
